@@ -1,0 +1,31 @@
+"""The errors that shardscore raises on purpose. Each message names the cause and the remedy."""
+
+
+class ShardscoreError(Exception):
+    """The root of every error below."""
+
+    exit_code = 1
+
+
+class InputError(ShardscoreError):
+    """An option, a file or a row cannot be used as given. Trying again cannot help."""
+
+    exit_code = 2
+
+
+class BrokerError(ShardscoreError):
+    """Redis cannot be reached or started."""
+
+    exit_code = 2
+
+
+class StoreError(ShardscoreError):
+    """The store cannot be read or written, as when its disk is full."""
+
+
+class DamagedFileError(StoreError):
+    """A file in the store is missing or does not match its checksum."""
+
+
+class JobFailedError(ShardscoreError):
+    """The job that was waited for failed or was cancelled."""

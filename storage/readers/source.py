@@ -1,0 +1,109 @@
+"""What every reader produces, and the checks and limits that they share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardscore.errors import InputError
+from shardscore.storage.layout import Layout
+
+MOST_FEATURES = 2**20
+MOST_COLUMNS = 100_000
+MOST_LINE_BYTES = 2**25
+LARGEST_VALUE = 1e150  # Its square, summed over MOST_FEATURES, still fits in float64.
+SAMPLE_ROWS = 1000
+
+Matrix = NDArray[Any]
+Problems = dict[int, str]
+"""Why rows of a batch cannot be used. Reasons name columns but not values, so they can be counted."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user said about a data set."""
+
+    role: str
+    """`train` or `test`."""
+    label: str | None = None
+    ids: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    slices: tuple[str, ...] = ()
+    decimal: str | None = None
+    encoding: str | None = None
+    like: Layout | None = None
+    """The layout whose features this data must match."""
+    separate_labels: bool = False
+
+
+@dataclass
+class Batch:
+    features: Matrix
+    """Finite, in the narrowest dtype that holds them; zeros in the rows that have problems."""
+    problems: Problems
+    labels: pa.Array | None = None
+    columns: dict[str, pa.Array] = field(default_factory=dict)
+    """The id and slice columns."""
+    untyped: frozenset[str | None] = frozenset()
+    """The columns (None for the labels) that are text only because the file has no types."""
+    origin: str = ""
+    """The file that the rows came from."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    layout: Layout
+    batches: Callable[[], Iterator[Batch]]
+    borrowed: bool = False
+    """Whether batches are views of arrays that the caller holds anyway."""
+
+
+def batch_rows(width: int) -> int:
+    return max(1, min(2**17, 2**21 // width))
+
+
+def check_width(name: str, width: int, like: Layout | None) -> None:
+    if not 0 < width <= MOST_FEATURES:
+        raise InputError(f"{name} has {width:,} features; from 1 to {MOST_FEATURES:,} can be used.")
+    if like and width != like.width:
+        raise InputError(
+            f"{name} has {width:,} features, but {like.width:,} are needed to match the training "
+            "data. Check the file, or choose columns with --features, --id and --label."
+        )
+
+
+def narrow(values: Matrix) -> Matrix:
+    """The same numbers in a dtype that the models take, as small as whole numbers allow."""
+    if values.dtype.kind == "f":
+        return values.astype(f"f{min(8, values.itemsize)}", copy=False)
+    if values.itemsize == 1 or values.size == 0:
+        return values.astype(np.int8 if values.dtype == np.int8 else np.uint8, copy=False)
+    low, high = int(values.min()), int(values.max())
+    for dtype in (np.uint8, np.int8, np.int16, np.int32):
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            return values.astype(dtype, copy=False)
+    return values.astype(np.float64)
+
+
+def checked(values: Matrix, layout: Layout, problems: Problems) -> Matrix:
+    """Add the rows with missing or unbounded values to `problems`, and zero all problem rows."""
+    if values.dtype.kind == "f" and values.size and not _all_bounded(values):
+        usable = np.abs(values) <= min(LARGEST_VALUE, float(np.finfo(values.dtype).max))
+        for row in np.flatnonzero(~usable.all(axis=1)).tolist():
+            value = values[row, feature := int(usable[row].argmin())]
+            what = "missing" if np.isnan(value) else "infinite" if np.isinf(value) else "too large"
+            problems.setdefault(row, f"{what} value in {layout.describe(feature)}")
+    if problems:
+        values = values.copy()
+        values[list(problems)] = 0
+    return values
+
+
+def _all_bounded(values: Matrix) -> bool:
+    if values.dtype == np.float16:  # NumPy has no vector instructions for it.
+        return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+    return float(values.min()) >= -LARGEST_VALUE and float(values.max()) <= LARGEST_VALUE

@@ -1,0 +1,53 @@
+"""The Parquet format of shards and of their results: a table, and JSON in the file's metadata.
+
+A shard keeps each row's features as one fixed-size binary value, which is several times faster to
+write and read than a Parquet list.
+"""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from shardscore.storage.columns import single_chunk
+from shardscore.storage.records import BLANK_CHECKSUM, read_sealed, write_sealed
+from shardscore.storage.store import Store
+
+FEATURES = "features"
+
+
+def write_table(store: Store, path: str, table: pa.Table, about: Any) -> None:
+    sink = pa.BufferOutputStream()
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    with pq.ParquetWriter(sink, table.schema, **options) as writer:
+        writer.write_table(table)
+        # One value, so that the checksum stays behind any text of the user's.
+        notes = msgspec.json.encode({"about": about, "checksum": BLANK_CHECKSUM})
+        writer.add_key_value_metadata({"shardscore": notes})
+    write_sealed(store, path, memoryview(sink.getvalue()))
+
+
+def read_table(store: Store, path: str, columns: list[str] | None = None) -> tuple[pa.Table, Any]:
+    file = pq.ParquetFile(pa.BufferReader(read_sealed(store, path)), pre_buffer=False)
+    about = msgspec.json.decode(file.metadata.metadata[b"shardscore"])["about"]
+    return file.read(columns, use_threads=False), about
+
+
+def write_shard(store: Store, path: str, features: NDArray[Any], columns: pa.Table) -> None:
+    kind = pa.binary(features.shape[1] * features.itemsize)
+    buffer = pa.py_buffer(np.ascontiguousarray(features))
+    cells = pa.Array.from_buffers(kind, len(features), [None, buffer])
+    table = columns.append_column(pa.field(FEATURES, kind, nullable=False), cells)
+    write_table(store, path, table, {"dtype": features.dtype.name})
+
+
+def read_shard(store: Store, path: str) -> tuple[NDArray[Any], pa.Table]:
+    """A shard's features and its other columns."""
+    table, about = read_table(store, path)
+    cells = single_chunk(table[FEATURES])
+    size = len(cells) * cells.type.byte_width
+    features = np.frombuffer(cells.buffers()[1], np.uint8, size).view(about["dtype"])
+    return features.reshape(len(cells), -1), table.drop_columns(FEATURES)
