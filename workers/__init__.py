@@ -1,0 +1,1 @@
+"""What executes steps: the models, and the processes that run them."""

@@ -1,0 +1,1 @@
+"""Exact k-nearest-neighbour classification: screen cheaply, then decide exactly."""

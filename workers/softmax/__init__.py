@@ -1,0 +1,1 @@
+"""Softmax regression: trained in TensorFlow, scored in a fixed order of summation."""
