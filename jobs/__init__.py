@@ -1,0 +1,1 @@
+"""A job's life: its spec, submission, remaining steps, reduction and reports."""

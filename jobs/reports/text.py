@@ -1,0 +1,35 @@
+"""Plain-text forms of figures and tables, safe to print in a terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def printable(value: Any, most: int = 80) -> str:
+    """Users' text with its control characters spelled out, and cut to a length."""
+    text = "–" if value is None else str(value)
+    text = text if len(text) <= most else text[: most - 1] + "…"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.2%}"
+
+
+def interval(bounds: Sequence[float] | None) -> str:
+    return "–" if bounds is None else f"{bounds[0]:.2%} to {bounds[1]:.2%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(values: Sequence[Any], most: int = 5) -> str:
+    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(printable, values[:most])) + rest
+
+
+def table(rows: Sequence[Sequence[Any]]) -> str:
+    """Aligned columns."""
+    cells = [[printable(cell, 400) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

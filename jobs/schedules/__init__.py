@@ -1,0 +1,1 @@
+"""Evaluations that repeat on a cron expression."""

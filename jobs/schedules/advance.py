@@ -1,0 +1,111 @@
+"""Moving a schedule on to a given time. Any number of processes may do so at once."""
+
+from datetime import datetime
+from itertools import islice, takewhile
+
+from shardscore.errors import DamagedFileError
+from shardscore.jobs.cleanup import needed_baselines, remove_job
+from shardscore.jobs.job import Job, failure, job_ids, new_job_id
+from shardscore.jobs.schedules.definition import PINNED
+from shardscore.jobs.schedules.log import (
+    Claimed,
+    Event,
+    Finished,
+    Schedule,
+    Skipped,
+    schedule_names,
+)
+from shardscore.storage.store import Store
+
+_SLOTS_AN_EVENT = 10_000
+
+
+def advance(schedule: Schedule, now: datetime, *, hold: str | None = None) -> None:
+    """Record the last run's end and account for each due slot. `hold` is a reason to start none."""
+    schedule.refresh()
+    while event := ended(schedule) or _due(schedule, now, hold):
+        schedule.append(event)
+
+
+def ended(schedule: Schedule) -> Finished | None:
+    if schedule.current is None:
+        return None
+    job = Job(schedule.store, schedule.current.claim.job_id)
+    if (outcome := job.outcome()) is None:
+        return None
+    if outcome.state != "succeeded":
+        return Finished(outcome.state, outcome.error)
+    try:
+        report = job.report()
+    except DamagedFileError as error:
+        return Finished("failed", str(error))
+    gate = report["gate"]
+    failed = [check["message"] for check in gate["checks"] if not check["passed"]] if gate else []
+    return Finished(
+        "succeeded",
+        accuracy=report["accuracy"],
+        accuracy_interval=report["accuracy_interval"],
+        gate_passed=gate and gate["passed"],
+        gate_message=" ".join(failed) or None,
+    )
+
+
+def _due(schedule: Schedule, now: datetime, hold: str | None) -> Event | None:
+    if (definition := schedule.definition) is None:
+        return None
+    slots = takewhile(lambda slot: slot <= now, definition.slots_after(schedule.accounted))
+    if not (due := list(islice(slots, _SLOTS_AN_EVENT))):
+        return None
+    if schedule.paused:
+        return Skipped(due, "the schedule was paused")
+    if len(due) > 1:
+        return Skipped(due[:-1], "no worker was running")
+    if schedule.current or hold:
+        return Skipped(due, hold or "the last run had not finished")
+    return Claimed(due[0], new_job_id(), definition.options_for(due[0], schedule.pinned))
+
+
+def fire(schedule: Schedule, job_id: str) -> None:
+    """Submit a claimed run's job, reading its inputs now, or record why that cannot be done."""
+    from shardscore.jobs.submit import submit
+
+    try:
+        submit(schedule.store, schedule.runs[job_id].claim.options, runs_it=False, job_id=job_id)
+    except Exception as error:
+        give_up(schedule, job_id, str(failure(error).error))
+
+
+def give_up(schedule: Schedule, job_id: str, cause: str) -> None:
+    schedule.refresh()
+    while schedule.runs[job_id].finish is None and not Job(schedule.store, job_id).is_submitted():
+        schedule.append(Finished("failed", cause))
+
+
+def protected_jobs(store: Store) -> set[str]:
+    """The jobs that schedules still need: pinned, unfinished, or named in their options."""
+    needed: set[str | None] = set()
+    for schedule in (Schedule(store, name) for name in schedule_names(store)):
+        options = schedule.definition.options if schedule.definition else {}
+        needed |= {options.get("baseline"), options.get("model_from"), schedule.pinned}
+        if schedule.current:
+            needed |= {
+                schedule.current.claim.job_id,
+                schedule.current.claim.options.get("baseline"),
+            }
+    return {name for name in needed if name and name != PINNED}
+
+
+def prune(schedule: Schedule) -> None:
+    """Remove the stored jobs of all but the last `keep` runs. Their history stays."""
+    if schedule.definition is None or schedule.definition.keep is None:
+        return
+    store = schedule.store
+    stored = set(job_ids(store))
+    finished = [name for name, run in schedule.runs.items() if run.finish and name in stored]
+    whole = [name for name in finished if Job(store, name).is_submitted()]
+    if surplus := set(finished) - set(whole[-schedule.definition.keep :]) - {schedule.pinned}:
+        active = job_ids(store, "active")
+        for name in surplus - protected_jobs(store) - needed_baselines(store, active):
+            job = Job(store, str(name))
+            if job.has_ended() or not job.is_submitted():
+                remove_job(job)

@@ -1,0 +1,65 @@
+"""What a schedule asks for, and when its slots fall."""
+
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import msgspec
+from cronsim import CronSim, CronSimError
+
+from shardscore.errors import InputError
+from shardscore.jobs.spec import DATA_OPTIONS, Options
+
+PINNED = "pinned"
+_DATE = re.compile(r"\{date(?::([^{}]+))?\}")
+
+
+class Definition(msgspec.Struct, frozen=True, kw_only=True):
+    cron: str
+    timezone: str = "UTC"
+    options: dict[str, Any]
+    notify_env: str | None = None
+    keep: int | None = None
+
+    def check(self) -> None:
+        try:
+            ZoneInfo(self.timezone)
+        except (KeyError, ValueError, OSError):
+            raise InputError(
+                f"--timezone {self.timezone} is unknown. Use a name such as Europe/Paris or UTC."
+            ) from None
+        try:
+            next(self.slots_after(datetime.now(UTC)))
+        except (CronSimError, StopIteration) as error:
+            raise InputError(
+                f"--cron {self.cron!r} cannot be used: {str(error) or 'it never fires'}. Give minute, "
+                "hour, day, month and weekday in quotes, as in '0 2 * * *'."
+            ) from None
+        if self.notify_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", self.notify_env):
+            raise InputError(
+                "--notify-env takes the name of a variable, not the URL that it holds."
+            )
+        if self.keep is not None and self.keep < 1:
+            raise InputError("--keep must be at least 1.")
+
+    def slots_after(self, moment: datetime) -> Iterator[datetime]:
+        """In UTC. A fixed local time fires once a day, whichever way the clocks change."""
+        for local in CronSim(self.cron, moment.astimezone(ZoneInfo(self.timezone))):
+            if (slot := local.astimezone(UTC)) > moment:
+                yield slot
+
+    def is_dated(self, option: str) -> bool:
+        return bool(_DATE.search(self.options.get(option) or ""))
+
+    def options_for(self, slot: datetime, pinned: str | None) -> Options:
+        """The job's options, with the slot's local date in its paths and the baseline filled in."""
+        local, options = slot.astimezone(ZoneInfo(self.timezone)), dict(self.options)
+        for name in filter(self.is_dated, (*DATA_OPTIONS, "model_from")):
+            options[name] = _DATE.sub(lambda m: local.strftime(m[1] or "%Y-%m-%d"), options[name])
+        if options.get("baseline") == PINNED:
+            options["baseline"] = pinned
+            if pinned is None:
+                options.pop("max_drop", None)
+        return options

@@ -1,0 +1,155 @@
+"""A schedule is a log of numbered events in the store; its state is what they add up to.
+
+An event is written with create-if-absent under the next number, by a process that has read all
+before it. So of any processes that act on the same state, one succeeds: a slot is claimed once.
+"""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import msgspec
+
+from shardscore.errors import InputError
+from shardscore.jobs.schedules.definition import Definition
+from shardscore.jobs.spec import Options
+from shardscore.storage.records import read_record, write_record
+from shardscore.storage.store import Store
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+class _Event(msgspec.Struct, frozen=True, tag=str.lower):
+    pass
+
+
+class Defined(_Event, frozen=True):
+    definition: Definition
+    time: datetime
+
+
+class Removed(_Event, frozen=True):
+    pass
+
+
+class Paused(_Event, frozen=True):
+    paused: bool
+
+
+class Skipped(_Event, frozen=True):
+    slots: list[datetime]
+    reason: str
+
+
+class Claimed(_Event, frozen=True):
+    """Holds the whole request, so that any process can make the job from it."""
+
+    slot: datetime
+    job_id: str
+    options: Options
+    manual: bool = False
+
+
+class Finished(_Event, frozen=True):
+    state: str
+    error: str | None = None
+    accuracy: float | None = None
+    accuracy_interval: list[float] | None = None
+    gate_passed: bool | None = None
+    gate_message: str | None = None
+
+    @property
+    def is_bad(self) -> bool:
+        return self.state == "failed" or self.gate_passed is False
+
+
+class Alerted(_Event, frozen=True):
+    job_id: str
+    result: str
+
+
+class Accepted(_Event, frozen=True):
+    job_id: str
+
+
+Event = Defined | Removed | Paused | Skipped | Claimed | Finished | Alerted | Accepted
+
+
+@dataclass
+class Run:
+    claim: Claimed
+    finish: Finished | None = None
+    alert: str | None = None
+
+
+def schedule_names(store: Store) -> list[str]:
+    return [name for name in store.names("schedules") if _NAME.fullmatch(name)]
+
+
+class Schedule:
+    def __init__(self, store: Store, name: str) -> None:
+        if not _NAME.fullmatch(name):
+            raise InputError(
+                f"{name!r} cannot name a schedule. Use up to 64 letters, digits, dots, dashes and "
+                "underscores, starting with a letter or digit."
+            )
+        self.store, self.name = store, name
+        self.definition: Definition | None = None
+        self.paused = False
+        self.pinned: str | None = None
+        self.accounted = datetime.min.replace(tzinfo=UTC)
+        """Every slot up to this time is in the log."""
+        self.runs: dict[str, Run] = {}
+        self.skips: list[Skipped] = []
+        self.current: Run | None = None
+        """The run that has not finished, of which there is at most one."""
+        self.unalerted: dict[str, tuple[Run, str]] = {}
+        """The runs that are owed an alert, with the variable that holds its URL."""
+        self.length = 0
+        self.refresh()
+
+    def _next_path(self) -> str:
+        return f"schedules/{self.name}/{self.length:08}.json"
+
+    def refresh(self) -> None:
+        while event := read_record(self.store, self._next_path(), Event):  # type: ignore[arg-type,var-annotated]
+            self._apply(event)
+            self.length += 1
+
+    def append(self, event: Event) -> bool:
+        """Add an event, unless another came first. Either way the state is then up to date."""
+        written = write_record(self.store, self._next_path(), event)
+        self.refresh()
+        return written
+
+    def _apply(self, event: Event) -> None:
+        match event:
+            case Defined(definition, time):
+                self.definition, self.accounted = definition, max(self.accounted, time)
+            case Removed():
+                self.definition, self.paused, self.pinned = None, False, None
+            case Paused(paused):
+                self.paused = paused
+            case Skipped(slots):
+                self.skips.append(event)
+                self.accounted = slots[-1]
+            case Claimed(slot, job_id, _, manual):
+                self.current = self.runs[job_id] = Run(event)
+                self.accounted = self.accounted if manual else slot
+            case Finished() if self.current:
+                self._finish(self.current, event)
+            case Alerted(job_id, result):
+                self.runs[job_id].alert = result
+                self.unalerted.pop(job_id, None)
+            case Accepted(job_id):
+                self.pinned = job_id
+
+    def _finish(self, run: Run, finish: Finished) -> None:
+        run.finish, self.current = finish, None
+        if self.definition is None:
+            return
+        if finish.is_bad and self.definition.notify_env:
+            run.alert = "pending"
+            self.unalerted[run.claim.job_id] = run, self.definition.notify_env
+        if not finish.is_bad and finish.accuracy is not None:
+            self.pinned = self.pinned or run.claim.job_id
