@@ -1,0 +1,45 @@
+"""Exact, distributed batch scoring for KNN and softmax classifiers."""
+
+from shardscore import schedule
+from shardscore.api import (
+    JobHandle,
+    compare,
+    gc,
+    get_job,
+    list_jobs,
+    list_workers,
+    run,
+    scale,
+    submit,
+)
+from shardscore.errors import (
+    BrokerError,
+    DamagedFileError,
+    InputError,
+    JobFailedError,
+    ShardscoreError,
+    StoreError,
+)
+from shardscore.result import Result
+from shardscore.version import VERSION as __version__
+
+__all__ = [
+    "BrokerError",
+    "DamagedFileError",
+    "InputError",
+    "JobFailedError",
+    "JobHandle",
+    "Result",
+    "ShardscoreError",
+    "StoreError",
+    "__version__",
+    "compare",
+    "gc",
+    "get_job",
+    "list_jobs",
+    "list_workers",
+    "run",
+    "scale",
+    "schedule",
+    "submit",
+]

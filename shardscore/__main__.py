@@ -1,0 +1,5 @@
+"""`python -m shardscore`."""
+
+from shardscore.cli import main
+
+main()

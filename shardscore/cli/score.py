@@ -1,0 +1,85 @@
+"""Commands that start jobs."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardscore import api
+from shardscore.cli import options as shared
+from shardscore.cli.options import cluster, setting
+from shardscore.cli.show import Destination, progress_bar, show
+from shardscore.errors import InputError
+
+
+@click.command()
+@shared.job_options
+@shared.workers_option
+@shared.device_option
+@shared.output_options
+@shared.settings_options
+def run(**options: Any) -> int:
+    """Score now; no service is needed.
+
+    \b
+    Examples:
+      shardscore run --train train.csv --test test.csv --out results --csv
+      shardscore run --train mnist:train --test mnist:test --k 1,3,5 --workers 2
+      shardscore run --train a.parquet --test b.parquet --model softmax --c 0.1,1,10
+    """
+    destination = Destination.take(options)
+    with progress_bar("Reading") as progress:
+        result = api.run(store=setting("store"), progress=progress, **options)
+    return destination.deliver(result)
+
+
+@click.command()
+@shared.job_options
+@click.option("--wait", is_flag=True, help="Wait for the job and print its result.")
+@shared.output_options
+@shared.settings_options
+def submit(wait: bool, **options: Any) -> int:
+    """Hand a job to the cluster and print its id.
+
+    \b
+    Example:
+      shardscore submit --train train.parquet --test 'test/*.parquet' --wait --out results
+    """
+    destination = Destination.take(options)
+    if destination.out is not None and not wait:
+        raise InputError(
+            "--out needs --wait. Or fetch the outputs later with `report JOB --out DIR`."
+        )
+    with progress_bar("Reading") as progress:
+        job = api.submit(**cluster(), **options)
+        if wait:
+            click.echo(f"Submitted job {job.job_id}", err=True)
+            result = job.wait(progress=progress)
+    if wait:
+        return destination.deliver(result)
+    show({"job_id": job.job_id}, job.job_id)
+    return 0
+
+
+@click.command()
+@shared.workers_option
+@shared.settings_options
+def demo(workers: int | None) -> None:
+    """Score a bundled MNIST sample with KNN and softmax.
+
+    MNIST is by Yann LeCun, Corinna Cortes and Christopher Burges, from NIST data.
+    """
+    sample, reports = Path(__file__).parent.parent / "mnist_sample.npz", {}
+    jobs: dict[str, dict[str, Any]] = {"knn": {"k": [3, 1, 5, 9], "shard_rows": 500}, "softmax": {}}
+    for model, options in jobs.items():
+        with progress_bar("Reading") as progress:
+            given = {"store": setting("store"), "workers": workers, "progress": progress} | options
+            result = api.run(sample, sample, model=model, **given)
+        reports[model] = result.report
+        if not setting("json"):
+            Destination().deliver(result)
+            click.echo()
+    show(reports, "Next, your own data: shardscore run --train FILE --test FILE")
+
+
+COMMANDS = (demo, run, submit)

@@ -1,0 +1,83 @@
+"""What commands print: results to standard output, progress to standard error."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import click
+import msgspec
+
+from shardscore.cli.options import setting
+from shardscore.errors import InputError
+from shardscore.jobs.job import FIT, REDUCE, Progress
+from shardscore.result import Result
+
+GATE_FAILED = 3
+
+
+def show(value: Any, text: str) -> None:
+    click.echo(msgspec.json.encode(value) if setting("json") else text)
+
+
+@contextmanager
+def progress_bar(first: str) -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield lambda step, done, total: None
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.TextColumn("{task.fields[shards]}"),
+        progress.TimeRemainingColumn(),
+    )
+    screen = console.Console(stderr=True)
+    with progress.Progress(*columns, console=screen, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(first, total=None, shards="")
+
+        def update(step: str, done: int, total: int) -> None:
+            doing = {FIT: "Training", REDUCE: "Reducing"}.get(step, "Scoring")
+            bar.update(
+                task,
+                description=doing,
+                completed=done,
+                total=total,
+                shards=f"{done}/{total} shards",
+            )
+
+        yield update
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where and how a command's result goes. It is checked before any work is done."""
+
+    out: str | None = None
+    csv: bool = False
+    tensorboard: bool = False
+
+    @classmethod
+    def take(cls, options: dict[str, Any]) -> "Destination":
+        self = cls(*(options.pop(name) for name in ("out", "csv", "tensorboard")))
+        if self.out is None and (self.csv or self.tensorboard):
+            raise InputError("--csv and --tensorboard need a folder to write in. Give --out.")
+        if self.out and ("://" in self.out or os.path.isfile(self.out)):
+            raise InputError("--out must be a local folder.")
+        return self
+
+    def deliver(self, result: Result) -> int:
+        """Print the result, and return the exit code."""
+        folder = result.folder
+        if self.out is not None:
+            folder = str(result.save(self.out, csv=self.csv, tensorboard=self.tensorboard))
+        elif not setting("json"):
+            result.html()
+        inside = os.path.relpath(folder) if "://" not in folder else folder
+        where = folder if inside.startswith("..") else inside
+        show(result.report, f"{result!r}\n\nreport.html and the other outputs are in {where}")
+        return 0 if result.passed else GATE_FAILED

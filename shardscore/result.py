@@ -1,0 +1,75 @@
+"""The result of a job that has succeeded."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardscore.jobs.job import PREDICTIONS, REJECTED, Job
+from shardscore.jobs.reports.summary import Summary, summarise
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Result:
+    """Tables are read, and the page is drawn, only when they are asked for."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self.job_id = job, job.id
+        self.report: dict[str, Any] = job.report()
+        """The content of report.json."""
+
+    @property
+    def accuracy(self) -> float | None:
+        """The share of the scored, labelled rows that are right; None if there are none."""
+        accuracy: float | None = self.report["accuracy"]
+        return accuracy
+
+    @property
+    def passed(self) -> bool:
+        """False if a quality gate failed."""
+        return self.report["gate"] is None or bool(self.report["gate"]["passed"])
+
+    @property
+    def folder(self) -> str:
+        """Where the outputs are in the store."""
+        return f"{self._job.store.location}/{self._job.folder}"
+
+    @cached_property
+    def predictions(self) -> "pa.Table":
+        return self._table(PREDICTIONS)
+
+    @cached_property
+    def rejected(self) -> "pa.Table":
+        return self._table(REJECTED)
+
+    def _table(self, name: str) -> "pa.Table":
+        import pyarrow.parquet as pq
+
+        with pq.ParquetFile(self._job.output(name)) as file:
+            return file.read()
+
+    def html(self) -> str:
+        """The content of report.html, which is also left in the job's folder."""
+        from shardscore.jobs.reports.page import stored_page
+
+        return stored_page(self._job, self.report)
+
+    def save(
+        self, folder: str | os.PathLike[str], *, csv: bool = False, tensorboard: bool = False
+    ) -> Path:
+        """Put the outputs in a folder; on request also predictions.csv and TensorBoard logs."""
+        from shardscore.jobs.reports.export import export
+
+        return export(self._job, self.report, folder, csv=csv, tensorboard=tensorboard)
+
+    @property
+    def summary(self) -> Summary:
+        return summarise(self.report)
+
+    def __repr__(self) -> str:
+        return self.summary.text()
+
+    def _repr_html_(self) -> str:
+        return self.summary.html()
