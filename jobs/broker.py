@@ -106,10 +106,10 @@ class Broker:
 
     @cached_property
     def celery(self) -> Any:
-        """Steps are acknowledged early and have no results: `reconcile` is the one way to recover."""
+        """Steps are acknowledged early and have no results: only `reconcile` recovers them."""
         from celery import Celery
 
-        parts = redis.connection.parse_url(self.url)
+        parts = redis.connection.parse_url(self.url)  # type: ignore[no-untyped-call]
         login = ":".join(quote(parts.get(name) or "", safe="") for name in ("username", "password"))
         login = f"{login}@" if login != ":" else ""
         if "path" in parts:
@@ -121,7 +121,7 @@ class Broker:
         tls = {name: value for name, value in parts.items() if name.startswith("ssl_")}
         app = Celery("shardscore", set_as_current=False, fixups=[])
         app.conf.update(
-            broker_read_url=url,  # Unlike broker_url, these are not overridden by CELERY_BROKER_URL.
+            broker_read_url=url,  # Unlike broker_url, these do not yield to CELERY_BROKER_URL.
             broker_write_url=url,
             broker_use_ssl=self.url.startswith("rediss:")
             and {"ssl_cert_reqs": ssl.CERT_REQUIRED} | tls,
@@ -203,8 +203,8 @@ class Broker:
             return None
         if others := sorted({m.store for m in everyone if m.store_id != self.store.id}):
             return (
-                f"No worker is alive on the store {self.store.location}; the workers on this broker "
-                f"use another store ({', '.join(others)}). Give both sides the same --store."
+                f"No worker is alive on the store {self.store.location}; the workers on this "
+                f"broker use another store ({', '.join(others)}). Give both the same --store."
             )
         return "No worker is alive. Start one with `shardscore worker`, or `shardscore scale 1`."
 

@@ -75,7 +75,8 @@ def count_scores(
     labelled, right = truth >= 0, predicted == truth
     judged: Any = slice(None) if labelled.all() else labelled
     count = np.count_nonzero
-    totals = {"scored": len(truth), "labelled": count(labelled), "correct": count(right)}
+    totals: dict[str, Any] = {"scored": len(truth), "labelled": count(labelled)}
+    totals["correct"] = count(right)
     for name, mask in (("tied", scores.tied), ("repeat", scores.repeats)):
         if mask is not None:
             totals |= {name: count(mask), f"{name}_labelled": count(mask & labelled)}
@@ -87,7 +88,7 @@ def count_scores(
     outcomes = np.bincount(bins + BINS * right[judged], minlength=2 * BINS).reshape(2, BINS)
     sure = np.zeros(BINS, np.int64)
     np.add.at(sure, bins, (confidence * UNIT).astype(np.int64))
-    lists = {
+    lists: dict[str, Any] = {
         "variant_correct": [count(variant == truth) for variant in scores.predictions],
         "top_n": [count(scores.truth_rank < n) for n in manifest.spec.top_n],
         "bin_rows": outcomes.sum(axis=0),

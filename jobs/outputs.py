@@ -15,8 +15,8 @@ from shardscore.storage.arrays import map_array
 from shardscore.storage.columns import label_column, single_chunk, to_arrow, to_numpy
 
 _GROUP_BYTES = 2**24
-_OWN_NAMES = ("row", "label", "prediction", "confidence", "tied", "reason")
-_OWN_NAMES += ("probabilities", "neighbours", "distances")
+LIST_COLUMNS = ("probabilities", "neighbours", "distances")
+_OWN_NAMES = ("row", "label", "prediction", "confidence", "tied", "reason", *LIST_COLUMNS)
 
 
 def variant_column(k: int, weights: str) -> str:
@@ -55,7 +55,7 @@ class Outputs:
         columns |= {"confidence": result["confidence"], "tied": result["tied"]}
         for index, variant in enumerate(variants if len(variants) > 1 else ()):
             columns[variant_column(*variant)] = self._classes.take(result[prediction_column(index)])
-        for name in ("probabilities", "neighbours", "distances"):
+        for name in LIST_COLUMNS:
             if name in result.column_names:
                 columns[name] = result[name]
         if "neighbours" in columns:

@@ -65,12 +65,12 @@ def _reduce(job: Job) -> None:
         reason, times = max(counts.reasons.items(), key=lambda item: item[1])
         message = (
             f"{rows['rejected']:,} of {rows['total']:,} test rows were rejected, which is past "
-            f"--max-rejected {limit}. The commonest reason, in {times:,}: {reason}. They are listed "
-            f"in {job.store.location}/{job.path(REJECTED)}. Fix them or raise the limit."
+            f"--max-rejected {limit}. The commonest reason, in {times:,}: {reason}. They are "
+            f"listed in {job.store.location}/{job.path(REJECTED)}. Fix them or raise the limit."
         )
         job.finish(Outcome("failed", message, final=True))
         return
-    report = {"job_id": job.id, "model": manifest.spec.model, "rows": rows}
+    report: dict[str, Any] = {"job_id": job.id, "model": manifest.spec.model, "rows": rows}
     report |= metrics(manifest, counts)
     report["gate"] = judge(
         job, counts.totals["correct"], counts.totals["labelled"], rows["rejected"]

@@ -17,6 +17,7 @@ from shardscore.jobs.manifest import Model, TestSet
 from shardscore.jobs.sampling import sample
 from shardscore.jobs.scores import Array
 from shardscore.jobs.spec import JobSpec
+from shardscore.storage.arrays import raw_bytes
 from shardscore.storage.columns import common_type, texts, to_arrow, to_numpy
 from shardscore.storage.readers import Batch, Source
 from shardscore.storage.shards import write_shard
@@ -93,7 +94,7 @@ class _Reader:
             if labels is not None:
                 codes = self.book.encode(labels, untyped=None in batch.untyped)
                 self.labelled = True
-            self.digests[0].update(np.ascontiguousarray(features).reshape(-1).view(np.uint8))
+            self.digests[0].update(raw_bytes(features))
             self.digests[1].update(codes.data)
             yield features, table.append_column("label", to_arrow(codes))
 

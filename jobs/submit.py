@@ -137,7 +137,7 @@ def _finished(store: Store, name: str, option: str) -> Job:
 
 def _describe(data: Any) -> str | None:
     if data is None or isinstance(data, str | os.PathLike):
-        return data and os.fspath(data)
+        return None if data is None else str(os.fspath(data))
     return f"memory://{type(data).__name__}"
 
 

@@ -47,7 +47,7 @@ def add(
 
 
 def apply(file: str | os.PathLike[str], *, store: Location = None) -> list[dict[str, Any]]:
-    """Add or update the `[schedules.NAME]` tables of a TOML file. Applying it again does nothing."""
+    """Add or update the `[schedules.NAME]` tables of a TOML file. A second time does nothing."""
     tables, opened = read_toml(file).get("schedules"), open_store(store)
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise InputError(f"{file} must have a [schedules.NAME] table for each schedule.")
@@ -176,7 +176,7 @@ def accept(name: str, job_id: str | None = None, *, store: Location = None) -> s
         ]
         if not scored or job_id not in (None, *scored):
             raise InputError(
-                f"{name} has no such run with an accuracy. See `shardscore schedule history {name}`."
+                f"{name} has no such run with an accuracy. See `schedule history {name}`."
             )
         return log.Accepted(Job.find(schedule.store, job_id or scored[-1]).id)
 

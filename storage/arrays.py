@@ -19,6 +19,10 @@ from shardscore.storage.store import Store
 _SPOOL_MEMORY_BYTES = 2**27
 
 
+def raw_bytes(values: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
 def _header(dtype: str, shape: Iterable[int]) -> bytes:
     header = io.BytesIO()
     fields = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(shape)}
@@ -38,7 +42,7 @@ def store_array(
     def parts() -> Iterator[Any]:
         yield _header(dtype.name, shape)
         for chunk in chunks():
-            yield np.ascontiguousarray(chunk, dtype).reshape(-1).view(np.uint8)
+            yield raw_bytes(chunk.astype(dtype, copy=False))
 
     def write(file: BinaryIO) -> None:
         check = xxhash.xxh3_128()
@@ -92,7 +96,7 @@ class Spool:
             return
         try:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.write(np.ascontiguousarray(batch).reshape(-1).view(np.uint8))
+            self._file.write(raw_bytes(batch))
         except OSError as error:
             raise StoreError(
                 f"Cannot hold the training set in {tempfile.gettempdir()}: {error.strerror}. "

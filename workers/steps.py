@@ -114,7 +114,9 @@ class Runner:
 
     def _cached(self, key: tuple[Any, ...], load: Callable[[], tuple[Any, int]]) -> Any:
         with self._lock:
-            self._models[key] = self._models.pop(key, None) or load()
+            if key not in self._models:
+                self._models[key] = load()
+            self._models.move_to_end(key)
             while len(self._models) > _MOST_MODELS or (
                 len(self._models) > 1
                 and sum(size for _, size in self._models.values()) > self.resources.memory_bytes

@@ -34,7 +34,7 @@ def scale(broker: Broker, total: int) -> dict[str, int]:
         fleets = broker.members("fleet")
         if not fleets:
             raise BrokerError(
-                f"No fleet is running on {broker.store.location}. Start one with `shardscore worker`."
+                f"No fleet is running on {broker.store.location}. Start `shardscore worker`."
             )
         shares = {fleet.name: (total + at) // len(fleets) for at, fleet in enumerate(fleets)}
         for share in shares.values():

@@ -1,4 +1,4 @@
-"""The one Celery task: take a step's lease, run it, and decide whether a failure deserves a retry."""
+"""The one Celery task: take a step's lease, run it, and decide if a failure deserves a retry."""
 
 import logging
 import os

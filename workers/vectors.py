@@ -43,7 +43,7 @@ class Vector(types.Type):  # type: ignore[misc]
         super().__init__(f"{dtype}x{self.lanes}")
 
 
-@register_model(Vector)  # type: ignore[untyped-decorator]
+@register_model(Vector)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, vector: Vector) -> None:
         element = manager.lookup(vector.dtype).get_value_type()

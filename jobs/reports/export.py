@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from shardscore.errors import InputError, ShardscoreError
 from shardscore.jobs.job import PREDICTIONS, REJECTED, REPORT, Job
+from shardscore.jobs.outputs import LIST_COLUMNS
 from shardscore.jobs.reports.page import history_page, report_page, stored_page
 from shardscore.jobs.weights import export_npz, read_weights
 from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
@@ -79,7 +80,7 @@ def _inert(column: pa.Array) -> pa.Array:
 def _flat(table: pa.Table, classes: list[Any]) -> pa.Table:
     names, columns = [], []
     for name, column in zip(table.column_names, map(single_chunk, table.columns), strict=True):
-        if name in ("probabilities", "neighbours", "distances"):
+        if name in LIST_COLUMNS:
             cells = to_numpy(column.flatten()).reshape(-1, column.type.list_size)
             suffixes = classes if name == "probabilities" else range(1, cells.shape[1] + 1)
             names += [f"{name}_{suffix}" for suffix in suffixes[: cells.shape[1]]]

@@ -1,4 +1,4 @@
-"""The parts of the page that show the data itself: pictures, and the scatter plot of two features."""
+"""The parts of the page that show the data itself: pictures, and a scatter plot."""
 
 import base64
 import io

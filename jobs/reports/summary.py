@@ -32,7 +32,7 @@ def summarise(report: dict[str, Any]) -> Summary:
     rows, variants = report["rows"], []
     verdict = f"Scored {counted(rows['scored'], 'row')}; no labels, so no accuracy"
     if report["accuracy"] is not None:
-        verdict = f"Accuracy {percent(report['accuracy'])} ({report['correct']:,} of {report['labelled']:,})"
+        verdict = "Accuracy {accuracy:.2%} ({correct:,} of {labelled:,})".format(**report)
     if rows["rejected"]:
         verdict += f", {counted(rows['rejected'], 'row')} rejected"
     if report["gate"]:

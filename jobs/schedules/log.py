@@ -112,7 +112,7 @@ class Schedule:
         return f"schedules/{self.name}/{self.length:08}.json"
 
     def refresh(self) -> None:
-        while event := read_record(self.store, self._next_path(), Event):  # type: ignore[arg-type,var-annotated]
+        while event := read_record(self.store, self._next_path(), Event):  # type: ignore[arg-type]
             self._apply(event)
             self.length += 1
 

@@ -19,7 +19,7 @@ _HOMES = {
     "mnist": "https://storage.googleapis.com/cvdf-datasets/mnist",
     "fashion-mnist": "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion",
 }
-# MD5s of (images, labels). Mirrors of MNIST compress it anew, so its sums are of the unpacked files.
+# MD5s of (images, labels). Mirrors compress MNIST anew, so its sums are of the unpacked files.
 _CHECKSUMS = {
     "mnist:train": ("6bbc9ace898e44ae57da46a324031adb", "a25bea736e30d166cdddb491f175f624"),
     "mnist:test": ("2646ac647ad5339dbf082846283269ea", "27ae3e4e09519cfbb04c329615203637"),

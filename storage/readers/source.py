@@ -19,7 +19,7 @@ SAMPLE_ROWS = 1000
 
 Matrix = NDArray[Any]
 Problems = dict[int, str]
-"""Why rows of a batch cannot be used. Reasons name columns but not values, so they can be counted."""
+"""Why rows of a batch cannot be used. Reasons name columns, not values, so they can be counted."""
 
 
 @dataclass(frozen=True)

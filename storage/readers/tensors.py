@@ -99,7 +99,7 @@ def open_array(file: InputFile, key: str | None = None) -> Iterator[ArrayFile]:
             yield ArrayFile(file.name, stream)
             return
         try:
-            member = zipfile.ZipFile(stream).open(f"{key}.npy")
+            member = zipfile.ZipFile(stream).open(f"{key}.npy")  # noqa: SIM115
         except (RuntimeError, ValueError) as error:  # Encrypted, or packed in an unknown way.
             raise OSError(error) from None
         with member:
@@ -169,7 +169,7 @@ def _source(name: str, array: Any, chunks: Any, request: Request, *, borrowed: b
 def memory_source(name: str, data: Any, request: Request) -> Source:
     sparse = hasattr(data, "tocsr")
     try:
-        array = data.tocsr() if sparse else np.asarray(data)
+        array: Any = data.tocsr() if sparse else np.asarray(data)
         if array.dtype == object:
             array = array.astype(np.float64)
         if np.ma.is_masked(data):

@@ -143,7 +143,7 @@ class TensorFlowScreen:
             settle(self._space, probes, found, best, k, len(self._rows))
         nearest.distances[batch], nearest.rows[batch] = best
         proven = (unseen > probes.terms[:count, BOUND]) | (unseen == np.inf)
-        return batch[~proven]
+        return np.asarray(batch[~proven])
 
     def _padded(self, codes: Array, rows: int) -> Array:
         values = codes.view(np.float32)

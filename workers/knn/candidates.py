@@ -46,7 +46,7 @@ class Probes(NamedTuple):
 class Candidates(NamedTuple):
     """For each query, the rows that passed the screen and await their exact distance."""
 
-    count: Array
+    counts: Array
     scores: Array
     errors: Array
     rows: Array
@@ -146,7 +146,7 @@ def _settle(
 ) -> None:
     width, per_line = space.data.shape[1], 64 // space.data.itemsize
     for query in range(len(probes.points)):
-        count, found.count[query] = found.count[query], 0
+        count, found.counts[query] = found.counts[query], 0
         if count == 0:
             continue
         scores, errors, rows = found.scores[query], found.errors[query], found.rows[query]

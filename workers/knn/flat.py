@@ -196,8 +196,8 @@ def _scan(
                 for lane in range(0, TILE, 16):
                     lanes = load16(scores, slot * TILE + lane)
                     passed |= at_most(lanes, terms[query, BOUND]) << lane
-                passed &= real_rows
-                count = np.uint64(found.count[query])
+                passed &= int(real_rows)
+                count = np.uint64(found.counts[query])
                 while passed:
                     place = np.uint64(lowest_bit(passed))
                     passed &= passed - 1
@@ -205,8 +205,8 @@ def _scan(
                     found.errors[query, count] = row_terms[2, place]
                     found.rows[query, count] = block.rows[np.uint64(tile * TILE) + place]
                     count += np.uint64(1)
-                found.count[query] = count
-                full |= found.count[query] > room
+                found.counts[query] = count
+                full |= found.counts[query] > room
         if full:
             return tile + 1
     return len(block.codes)

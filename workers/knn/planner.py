@@ -42,11 +42,11 @@ def plan_sketch(
         found = Candidates.empty(len(queries), len(trial) + TILE)
         block = pack(space, sketch, trial, Resources(threads=1))
         scan(sketch, block, 0, make_probes(sketch, points, radius), found)
-        passed = float(np.minimum(found.count / len(trial), 0.1).mean())
+        passed = float(np.minimum(found.counts / len(trial), 0.1).mean())
         # Each stage measures its own share of the rows that pass.
         measuring = 3 * passed * (150 + features * max(0.4, space.data.itemsize / 5))
         projecting = 0 if sketch.projection is None else features * sketch.width / 8 / len(rows)
-        return sketch.row_bytes / 128 + measuring + projecting
+        return float(sketch.row_bytes / 128 + measuring + projecting)
 
     options = list(sketches)
     costs = resources.map(cost, options)

@@ -206,7 +206,7 @@ def _descend(
     features, leaf_depth = coordinates.shape[1], len(tree.levels)
     last, zero = nearest.rows.shape[1] - 1, simd.splat(np.float32(0))
     for key in order:
-        query = np.int64(np.uint32(key))
+        query = int(np.int64(np.uint32(key)))
         # A row within the threshold is rounded about as coarsely as the query is.
         stretch, error = gain * _MARGIN, 4 * ROUNDING * norms[query] + FLOOR
         if space.squared:  # (a + b)² <= a² (1 + 2**-10) + b² (1 + 2**10)

@@ -1,0 +1,85 @@
+"""Data sets and timing, shared by the benchmarks."""
+
+import gzip
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.parquet as pq
+
+DATA = Path(
+    os.environ.get("SHARDSCORE_DATA") or Path(__file__).resolve().parents[2] / "shared/data"
+)
+
+
+class Data(NamedTuple):
+    train: Any
+    train_labels: Any
+    test: Any
+    test_labels: Any
+
+
+def mnist() -> Data:
+    def read(name: str, offset: int) -> Any:
+        content = gzip.decompress((DATA / "mnist" / f"{name}-ubyte.gz").read_bytes())
+        return np.frombuffer(content, np.uint8, offset=offset)
+
+    return Data(
+        read("train-images-idx3", 16).reshape(-1, 784),
+        read("train-labels-idx1", 8),
+        read("t10k-images-idx3", 16).reshape(-1, 784),
+        read("t10k-labels-idx1", 8),
+    )
+
+
+def embeddings() -> Data:
+    train, test = (pq.read_table(DATA / f"debian-sections/{n}.parquet") for n in ("train", "test"))
+    names = np.unique(train["label"].to_pylist())
+    parts = []
+    for table in (train, test):
+        values = table["embedding"].combine_chunks().flatten().to_numpy()
+        parts.append(values.reshape(len(table), -1).astype(np.float32))
+        parts.append(np.searchsorted(names, table["label"].to_pylist()))
+    return Data(*parts)
+
+
+def labelled(train: Any, test: Any) -> Data:
+    """Five classes that depend, with noise, on the first two features."""
+    random = np.random.default_rng(1)
+
+    def labels(rows: Any) -> Any:
+        angle = np.arctan2(rows[:, 0], rows[:, 1]) + random.normal(0, 0.2, len(rows))
+        return (angle * 5 / (2 * np.pi) % 5).astype(np.int64)
+
+    return Data(train, labels(train), test, labels(test))
+
+
+def normal(rows: int, features: int, test_rows: int = 10_000) -> Data:
+    values = np.random.default_rng(0).standard_normal((rows + test_rows, features), np.float32)
+    return labelled(values[:rows], values[rows:])
+
+
+def table(rows: int, features: int, test_rows: int = 200_000) -> Data:
+    """Clustered, correlated columns of uneven spread, as measurements tend to be."""
+    random, count, hidden = np.random.default_rng(0), rows + test_rows, min(features, 6)
+    causes = random.normal(0, 2, (20, hidden))[random.integers(20, size=count)]
+    causes += random.standard_normal((count, hidden))
+    values = causes @ random.standard_normal((hidden, features))
+    values += random.normal(0, 0.1, values.shape)
+    values = (values * np.exp(random.normal(0, 0.5, features))).astype(np.float32)
+    return labelled(values[:rows], values[rows:])
+
+
+def timed(function: Callable[[], Any]) -> tuple[float, Any]:
+    time.sleep(0.2)  # Lets the last contestant's threads stop spinning.
+    started = time.perf_counter()
+    result = function()
+    return time.perf_counter() - started, result
+
+
+def print_row(*cells: Any) -> None:
+    shown = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("| " + " | ".join(shown) + " |", flush=True)
