@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 from shardscore.settings import redact
 
@@ -15,7 +16,8 @@ class _Formatter(logging.Formatter):
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr)  # Looked up now: a progress bar replaces it.
+        with suppress(OSError):  # The log's disk may be the one that is full.
+            print(self.format(record), file=sys.stderr)  # Looked up now: a progress bar swaps it.
 
 
 def log_to_stderr(*, timed: bool = True) -> None:

@@ -42,7 +42,8 @@ def _complain(message: str, code: int) -> int:
     return code
 
 
-def _invoke() -> int:
+def invoke() -> int:
+    """Run the command in `sys.argv`, and return its exit code."""
     try:
         return int(shardscore.main(prog_name="shardscore", standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -62,4 +63,4 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     log_to_stderr(timed=False)
-    sys.exit(_invoke())
+    sys.exit(invoke())

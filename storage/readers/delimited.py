@@ -165,7 +165,7 @@ class Delimited:
             table = pa.csv.read_csv(
                 pa.BufferReader(block.encode()),
                 pa.csv.ReadOptions(column_names=names, block_size=max(2**21, 4 * len(first))),
-                pa.csv.ParseOptions(self._separator, newlines_in_values='"' in block),
+                pa.csv.ParseOptions(delimiter=self._separator, newlines_in_values='"' in block),
                 pa.csv.ConvertOptions(
                     column_types=dict(zip(names, types, strict=True)),
                     null_values=[""],

@@ -43,7 +43,9 @@ class InputFile:
         except Exception as error:
             # The decompressors share no base class.
             library = type(error).__module__
-            if not isinstance(error, _UNREADABLE) and not re.search("isal|zstd|zlib", library):
+            if not isinstance(error, _UNREADABLE) and not re.search(
+                "igzip|isal|zstd|zlib", library
+            ):
                 raise
             cause = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(".")
             raise InputError(

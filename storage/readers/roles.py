@@ -134,6 +134,8 @@ def _label(columns: _Columns, request: Request) -> str | None:
     wanted = request.label or "label"
     if (found := columns.find(wanted)) is not None or request.separate_labels:
         return found
+    if like and like.label in names and set(names) <= set(like.columns):
+        return like.label
     if re.fullmatch(r"-?\d+", wanted) and -len(names) <= int(wanted) < len(names):
         labelled = like is None or len(names) in (len(like.columns), like.width + 1)
         return str(names[int(wanted)]) if labelled else None
