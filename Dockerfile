@@ -1,0 +1,15 @@
+FROM python:3.11-slim
+
+# EXTRAS=s3,gpu adds CUDA's libraries; the host needs only its driver and NVIDIA's container toolkit.
+ARG EXTRAS=s3
+COPY . /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[${EXTRAS}]" \
+    && rm -rf /src \
+    && useradd --create-home --uid 1000 shardscore \
+    && install -d -o shardscore -g shardscore /store /home/shardscore/.cache
+
+USER shardscore
+WORKDIR /home/shardscore
+ENV SHARDSCORE_STORE=/store
+ENTRYPOINT ["shardscore"]
+CMD ["worker"]

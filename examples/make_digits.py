@@ -1,0 +1,31 @@
+"""Write the bundled MNIST sample as the files that the manual's commands use.
+
+train.csv and test.csv have labels; unlabelled.csv is in the form of Kaggle's test file; nights/
+holds three nights of test data, of which the third has lost the top third of each picture.
+"""
+
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+with (files("shardscore") / "mnist_sample.npz").open("rb") as file:
+    sample = dict(np.load(file))
+
+
+def write(path: str, pictures: np.ndarray, labels: np.ndarray | None = None) -> None:
+    names, cells = [f"pixel{at}" for at in range(784)], pictures.reshape(-1, 784)
+    if labels is not None:
+        names, cells = ["label", *names], np.column_stack([labels, cells])
+    np.savetxt(path, cells, "%d", ",", header=",".join(names), comments="")
+
+
+write("train.csv", sample["x_train"], sample["y_train"])
+write("test.csv", sample["x_test"], sample["y_test"])
+write("unlabelled.csv", sample["x_test"])
+Path("nights").mkdir(exist_ok=True)
+for night in range(3):
+    pictures = sample["x_test"][night::3].copy()
+    if night == 2:
+        pictures[:, :9] = 0
+    write(f"nights/{night + 1}.csv", pictures, sample["y_test"][night::3])
