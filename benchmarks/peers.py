@@ -1,6 +1,6 @@
 """Time `shardscore.run` on arrays beside its peers' fit plus predict, and check the answers.
 
-    python benchmarks/peers.py [--avx2 | --portable] [PATTERN ...]
+    python -m benchmarks.peers [--avx2 | --portable] [PATTERN ...]
 
 Every KNN peer is tried on a share of the test rows; the fastest is then timed on all of them,
 unless that would take over a minute, in which case its time is extrapolated and marked "~".
@@ -10,11 +10,11 @@ import os
 import sys
 from pathlib import Path
 
-AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi,+bmi2"}
-PORTABLE = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+from benchmarks.kernel_forms import KERNEL_FORMS
+
 os.environ.pop("OPENBLAS_L2_SIZE", None)
-if "--avx2" in sys.argv or "--portable" in sys.argv:
-    os.environ |= AVX2 if "--avx2" in sys.argv else PORTABLE
+if forms := [form for form in KERNEL_FORMS if f"--{form}" in sys.argv]:
+    os.environ |= KERNEL_FORMS[forms[0]]
     os.environ |= {"OPENBLAS_CORETYPE": "Haswell", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
     os.environ |= {"FAISS_OPT_LEVEL": "avx2", "FAISS_SIMD_LEVEL": "AVX2"}
 elif sys.platform == "linux" and "avx512f" in Path("/proc/cpuinfo").read_text():
@@ -32,9 +32,9 @@ import sklearn.linear_model
 import sklearn.neighbors
 import sklearnex.linear_model
 import sklearnex.neighbors
-from common import Data, embeddings, labelled, mnist, normal, print_row, table, timed
 
 import shardscore
+from benchmarks.common import Data, embeddings, labelled, mnist, normal, print_row, table, timed
 
 ROUNDS = 3
 Predict = Callable[[Any], Any]

@@ -1,0 +1,195 @@
+"""After each fault a job ends as an undisturbed one does, or fails with its cause named."""
+
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardscore
+from shardscore import JobFailedError
+from shardscore.jobs.broker import STEP_QUEUE, Broker
+from shardscore.storage.store import open_store
+from tests.harness import COMMAND, Snag, blobs, family, is_alive, send, step_process, until
+
+JOB = blobs() | {"shard_rows": 20}
+
+
+def assert_undisturbed(job, **options):
+    result = job.wait(timeout=120)
+    expected = shardscore.run(**JOB | options, store="undisturbed")
+    assert result.predictions.equals(expected.predictions)
+    assert result.report["confusion"] == expected.report["confusion"]
+    return result
+
+
+def results(job):
+    return Path(f".shardscore/jobs/{job.job_id}/results")
+
+
+@pytest.mark.parametrize("victim", ["child", "worker", "fleet"])
+def test_kill_9(cluster, victim):
+    fleet = cluster.fleet(2 if victim == "fleet" else 1)
+    job, snag = cluster.submit_snagged(3, **JOB)
+    snag.wait()
+    worker = cluster.worker_on(job, 3)
+    snag.restore()
+    victims = {"child": [step_process(worker)], "worker": family(worker["pid"])}
+    send(victims.get(victim) or family(fleet.pid), signal.SIGKILL)
+    if victim == "fleet":
+        until(lambda: "No worker is alive" in (job.status()["note"] or ""))
+        cluster.fleet(1)
+    assert_undisturbed(job)
+
+
+def test_a_killed_supervisor_leaves_no_workers_behind(cluster):
+    fleet = cluster.fleet(1)
+    processes = family(fleet.pid)
+    fleet.kill()
+    until(lambda: not any(map(is_alive, processes)))
+
+
+def test_a_frozen_worker_wakes_after_its_shard_was_redone(cluster):
+    cluster.fleet(2)
+    job, snag = cluster.submit_snagged(3, **JOB)
+    snag.wait()
+    send(frozen := family(cluster.worker_on(job, 3)["pid"]), signal.SIGSTOP)
+    snag.release()
+    job.wait(timeout=120)
+    stored = {path: path.read_bytes() for path in results(job).iterdir()}
+    send(frozen, signal.SIGCONT)
+    until(lambda: [worker["step"] for worker in cluster.workers()] == [None, None])
+    assert {path: path.read_bytes() for path in results(job).iterdir()} == stored
+    assert_undisturbed(job)
+
+
+def test_a_killed_reducer(cluster):
+    cluster.fleet(1)
+    job, last = cluster.submit_snagged(19, **JOB)
+    last.wait()
+    snag = Snag(next(results(job).iterdir()))
+    last.release()
+    snag.wait()
+    snag.restore()
+    send(family(cluster.worker_on(job, "reduce")["pid"]), signal.SIGKILL)
+    assert_undisturbed(job)
+
+
+@pytest.mark.parametrize("away_seconds", [None, 0, 60])
+def test_redis_is_flushed_or_comes_back_empty(cluster, away_seconds):
+    cluster.fleet(1)
+    job, snag = cluster.submit_snagged(3, **JOB)
+    waiter = cluster.spawn([*COMMAND, "wait", job.job_id])
+    snag.wait()
+    cluster.redis.flushall() if away_seconds is None else cluster.stop_redis()
+    snag.release()
+    if away_seconds is not None:
+        time.sleep(away_seconds)
+        assert "Cannot use Redis" in job.status()["note"]
+        cluster.start_redis()
+    assert waiter.wait(120) == 0
+    assert_undisturbed(job)
+    assert "Traceback" not in cluster.log()
+
+
+def test_steps_delivered_twice_are_counted_once(cluster):
+    job = cluster.submit(**JOB)
+    broker = Broker(cluster.url, open_store())
+    for step in [*range(20), "reduce"] * 2:
+        broker.send(job.job_id, str(step), STEP_QUEUE)
+    cluster.fleet(2)
+    assert sum(w["shards"] for w in assert_undisturbed(job).report["workers"]) == 20
+
+
+def test_a_slow_first_shard_keeps_its_place_and_its_lease(cluster):
+    cluster.fleet(2)
+    job, snag = cluster.submit_snagged(0, **(options := JOB | {"test_rows": 12, "shard_rows": 1}))
+    snag.wait()
+    until(lambda: job.status()["shards"]["done"] == 11)
+    time.sleep(10)  # Longer than a lease.
+    assert [w["step"] for w in cluster.workers() if w["step"]] == [f"{job.job_id}:0"]
+    snag.release()
+    assert_undisturbed(job, **options)
+
+
+def test_a_shard_that_always_kills_its_process_fails_only_its_job(cluster):
+    cluster.fleet(1)
+    job, snag = cluster.submit_snagged(3, **JOB)
+    other = cluster.submit(**JOB)
+    for _ in range(3):
+        snag.wait()
+        snag.renew()
+        send([child := step_process(cluster.worker_on(job, 3))], signal.SIGKILL)
+        until(lambda child=child: not is_alive(child))
+    with pytest.raises(JobFailedError, match=r"Shard 3 killed its worker.* 3 tries"):
+        job.wait(timeout=120)
+    assert_undisturbed(other)
+    assert job.status()["shards"]["done"] >= 3
+    snag.restore()
+    assert_undisturbed(job.resume())
+
+
+def test_a_hung_step_is_ended_by_the_time_limit(cluster):
+    shardscore.run(**JOB, store="undisturbed")  # So that no step has to compile.
+    cluster.fleet(1, SHARDSCORE_STEP_SECONDS="8")
+    job, snag = cluster.submit_snagged(3, **JOB)
+    snag.wait()
+    snag.restore()
+    assert_undisturbed(job)
+
+
+def test_a_full_disk_fails_the_job_with_its_cause_and_it_resumes(cluster):
+    cluster.fleet(1)
+    job, snag = cluster.submit_snagged(3, **JOB)
+    snag.wait()
+    child = step_process(cluster.worker_on(job, 3))
+    child.rlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+    snag.release()
+    with pytest.raises(JobFailedError, match=r"Cannot write .*free space"):
+        job.wait(timeout=120)
+    assert job.status()["shards"]["done"] == 3
+    child.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    assert_undisturbed(job.resume())
+
+
+@pytest.fixture
+def many_shards():
+    np.savez("data.npz", *blobs(2000)["train"])
+    return ["--train", "data.npz", "--test", "data.npz", "--shard-rows", 2]
+
+
+def test_a_submitter_killed_while_sharding_leaves_no_job(cluster, many_shards, cli):
+    submitter = cluster.spawn([*COMMAND, "submit", *many_shards])
+    until(lambda: list(Path().glob(".shardscore/jobs/*/shards/*")))
+    submitter.kill(), submitter.wait()
+    assert cli("jobs", "--json").json == []
+    assert len(cli("gc", "--older-than", 0, "--json").json["abandoned"]) == 1
+    assert [path.name for path in Path(".shardscore").rglob("*.*")] == ["store.json"]
+
+
+def test_a_submitter_killed_after_sharding_loses_nothing(cluster, many_shards):
+    submitter = cluster.spawn([*COMMAND, "submit", *many_shards[:4], "--wait"])
+    until(shardscore.list_jobs)
+    submitter.kill()
+    cluster.redis.flushall()
+    cluster.fleet(1)
+    until(lambda: shardscore.list_jobs()[0]["state"] == "succeeded")
+
+
+@pytest.mark.parametrize("workers", [[], ["--workers", 2]])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_cleans_up_and_resumes(cluster, many_shards, cli, workers, number):
+    process = cluster.spawn([*COMMAND, "run", *many_shards, *workers])
+    first = until(lambda: next(Path().glob(".shardscore/jobs/*/results/*"), None))
+    processes, stored = family(process.pid), first.read_bytes()
+    os.killpg(process.pid, number) if number == signal.SIGINT else process.kill()
+    assert process.wait(60) == (1 if number == signal.SIGINT else -number)
+    until(lambda: not any(map(is_alive, processes)))
+    assert "Traceback" not in cluster.log()
+    assert cli("status", "latest", "--json").json["state"] in ("cancelled", "failed")
+    report = cli("resume", "latest", "--json").json
+    assert first.read_bytes() == stored
+    assert report["confusion"] == shardscore.run("data.npz", "data.npz").report["confusion"]

@@ -1,0 +1,240 @@
+"""The same rows give the same predictions, however they are saved."""
+
+import gzip
+import io
+import struct
+import zipfile
+from decimal import Decimal
+from http.server import SimpleHTTPRequestHandler
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+import scipy.sparse
+from PIL import Image
+
+import shardscore
+from tests import harness
+
+RANDOM = np.random.default_rng(0)
+SETS = {
+    role: (RANDOM.integers(0, 256, (rows, 9), np.uint8), RANDOM.integers(0, 3, rows))
+    for role, rows in (("train", 130), ("test", 45))
+}
+
+
+def frame(x, y):
+    return pd.DataFrame(x, columns=[f"p{i}" for i in range(x.shape[1])]).assign(label=y)
+
+
+def png(pixels):
+    content = io.BytesIO()
+    Image.fromarray(pixels.reshape(3, 3)).save(content, "PNG")
+    return content.getvalue()
+
+
+def idx(values):
+    return (
+        bytes([0, 0, 8, values.ndim])
+        + struct.pack(f">{values.ndim}I", *values.shape)
+        + values.astype("u1").tobytes()
+    )
+
+
+def parquet(column, labels=pa.array):
+    return lambda path, x, y: pq.write_table(pa.table({"x": column(x), "label": labels(y)}), path)
+
+
+def listed(kind):
+    return parquet(lambda x: pa.array(x.tolist(), kind))
+
+
+def in_parts(path, x, y):
+    for part, rows in enumerate(np.array_split(np.arange(len(x)), 11)):
+        Path(path, f"day={part}").mkdir(parents=True)
+        frame(x[rows], y[rows]).to_parquet(f"{path}/day={part}/part-00000.snappy.parquet")
+    Path(path, "_SUCCESS").touch()
+    Path(path, "day=0/.part-00000.snappy.parquet.crc").write_text("crc")
+
+
+def arrow_stream(path, x, y):
+    table = pa.Table.from_pandas(frame(x, y))
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table, 20)
+
+
+def csv(*, edit=str, encoding="utf-8", **options):
+    def write(path, x, y):
+        text = frame(x.astype(float), y).to_csv(**{"index": False} | options)
+        Path(path).write_bytes(edit(text).encode(encoding))
+
+    return write
+
+
+def separately(save):
+    def write(path, x, y):
+        save(path, x), save(f"labels-{path}", y)
+        return f"labels-{path}"
+
+    return write
+
+
+WRITERS = {
+    "columns.parquet": lambda path, x, y: frame(x, y).to_parquet(path),
+    "index.parquet": lambda path, x, y: (
+        frame(x, y).set_index(np.arange(len(x)) * 7).to_parquet(path)
+    ),
+    "polars.parquet": lambda path, x, y: pl.DataFrame({"x": x, "label": y}).write_parquet(path),
+    "list.parquet": listed(pa.list_(pa.float32())),
+    "large-list.parquet": listed(pa.large_list(pa.int64())),
+    "fixed-list.parquet": listed(pa.list_(pa.float64(), 9)),
+    "nested.parquet": parquet(lambda x: x.reshape(-1, 3, 3).tolist()),
+    "float16.parquet": parquet(lambda x: pa.array(list(x.astype("f2")))),
+    "decimal.parquet": parquet(lambda x: [[Decimal(f"{v}.0") for v in row] for row in x]),
+    "dictionary.parquet": parquet(np.ndarray.tolist, lambda y: pa.array(y).dictionary_encode()),
+    "one-hot.parquet": parquet(np.ndarray.tolist, lambda y: np.eye(3)[y].tolist()),
+    "pictures.parquet": parquet(lambda x: [{"bytes": png(row), "path": None} for row in x]),
+    "spark": in_parts,
+    "file.feather": lambda path, x, y: pa.feather.write_feather(frame(x, y), path),
+    "stream.arrow": arrow_stream,
+    "columns.jsonl": lambda path, x, y: frame(x, y).to_json(path, orient="records", lines=True),
+    "lists.jsonl": lambda path, x, y: pl.DataFrame({"x": x, "label": y}).write_ndjson(path),
+    **{
+        f"packed.csv.{suffix}": lambda path, x, y: frame(x, y).to_csv(path, index=False)
+        for suffix in ("gz", "bz2", "xz", "zip")
+    },
+    "vectors.csv": lambda path, x, y: pd.DataFrame({"x": x.tolist(), "label": y}).to_csv(path),
+    "index.csv": csv(index=True),
+    "tabs.tsv": csv(sep="\t"),
+    "pipes.txt": csv(sep="|"),
+    "spaces.txt": csv(sep=" "),
+    "german.csv": csv(sep=";", decimal=","),
+    "quoted-commas.csv": csv(decimal=","),
+    "quoted.csv": csv(quoting=1),
+    "bom.csv": csv(encoding="utf-8-sig", lineterminator="\r\n"),
+    "utf-16.txt": csv(encoding="utf-16", sep="\t", lineterminator="\r\n"),
+    "titled.csv": csv(edit=lambda text: f"Données 2026,,,,,,,,,\n\n{text}", encoding="cp1252"),
+    "empty-rows.csv": csv(edit=lambda text: text.replace("\n", "\n\n,,,,,,,,,\n", 9)),
+    "trailing.csv": csv(lineterminator=",\n"),
+    "padded.csv": csv(edit=lambda text: text.replace(",", " , ")),
+    "capitals.csv": csv(edit=str.upper),
+    "plain.npy": separately(np.save),
+    "fortran.npy": separately(lambda path, v: np.save(path, np.asfortranarray(v.astype(">f4")))),
+    "pictures.npz": lambda path, x, y: np.savez_compressed(path, x=x.reshape(-1, 3, 3), y=y),
+    "one-hot.npz": lambda path, x, y: np.savez(path, x, np.eye(3)[y]),
+    "ubyte.gz": separately(lambda path, v: Path(path).write_bytes(gzip.compress(idx(v)))),
+}
+IN_MEMORY = {
+    "pandas": frame,
+    "polars": lambda x, y: pl.DataFrame({"x": x, "label": y}),
+    "arrow": lambda x, y: pa.Table.from_pandas(frame(x, y)),
+    "frame and series": lambda x, y: (pd.DataFrame(x), pd.Series(y)),
+    "lists": lambda x, y: (x.tolist(), y.tolist()),
+    "sparse": lambda x, y: (scipy.sparse.csr_matrix(x), y),
+}
+
+
+def assert_as_from_arrays(**options):
+    columns = ["row", "label", "prediction", "neighbours", "distances"]
+    ours, expected = (shardscore.run(**given, neighbours=True) for given in (options, SETS))
+    assert (
+        ours.predictions.select(columns).to_pydict()
+        == expected.predictions.select(columns).to_pydict()
+    )
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_files(name):
+    options = {}
+    for role, rows in SETS.items():
+        options[role] = f"{role}-{name}"
+        options[f"{role}_labels"] = WRITERS[name](options[role], *rows)
+    assert_as_from_arrays(**options)
+
+
+@pytest.mark.parametrize("name", IN_MEMORY)
+def test_objects(name):
+    assert_as_from_arrays(**{role: IN_MEMORY[name](*rows) for role, rows in SETS.items()})
+
+
+def test_training_and_test_sets_may_differ_in_form():
+    WRITERS["capitals.csv"]("train.csv", *SETS["train"])
+    in_parts("test", *SETS["test"])
+    assert_as_from_arrays(train="train.csv", test="test/day=*/*.parquet")
+    assert_as_from_arrays(train="train.csv", test=SETS["test"])
+    slices = shardscore.run("train.csv", "test", slice="day").report["slices"]["day"]
+    assert sum(value["rows"] for value in slices) == 45
+
+
+def test_keras_archive_holds_both_sets():
+    np.savez(
+        "all.npz",
+        **{f"{v}_{role}": a for role in SETS for v, a in zip("xy", SETS[role], strict=True)},
+    )
+    assert_as_from_arrays(train="all.npz", test="all.npz")
+
+
+def test_booleans_are_features():
+    table = pa.table({"x": [True, False], "label": [True, False]})
+    assert shardscore.run(table, table, k=1).predictions["prediction"].to_pylist() == [True, False]
+
+
+def test_a_truncated_picture_is_rejected_alone():
+    x, y = SETS["test"]
+    pictures = [{"bytes": png(row)[: 45 if at == 2 else None]} for at, row in enumerate(x)]
+    result = shardscore.run(SETS["train"], pa.table({"image": pictures, "label": y}))
+    assert result.rejected.to_pylist() == [{"row": 2, "reason": "broken image in column 'image'"}]
+    whole = shardscore.run(**SETS).predictions.to_pylist()
+    assert result.predictions.to_pylist() == whole[:2] + whole[3:]
+
+
+@pytest.mark.parametrize("form", ["idx", "npy", "npz", "gz", "parquet"])
+def test_mutated_files_give_a_result_or_a_clean_error(form):
+    content, rows = io.BytesIO(), SETS["test"][0][:4]
+    save = {"npy": np.save, "npz": np.savez_compressed}
+    save |= {"parquet": lambda file, x: pq.write_table(pa.table({"x": x.tolist()}), file)}
+    save.get(form, lambda file, x: file.write(idx(x)))(content, rows)
+    whole = gzip.compress(content.getvalue(), mtime=0) if form == "gz" else content.getvalue()
+    random, refused = np.random.default_rng(0), 0
+    for _ in range(150):
+        mutated, at = bytearray(whole), random.integers(len(whole))
+        mutated[at : at + random.choice([0, 1, 1, 4, 999])] = random.bytes(
+            random.choice([0, 1, 1, 4])
+        )
+        Path("mutated").write_bytes(mutated)
+        try:
+            shardscore.run(SETS["train"], "mutated")
+        except (shardscore.InputError, shardscore.JobFailedError):
+            refused += 1
+    assert refused > 50
+
+
+def test_objects_in_arrays_are_never_unpickled():
+    np.save("objects.npy", np.array([[{}]], object))
+    with pytest.raises(shardscore.InputError, match="object"):
+        shardscore.run(SETS["train"], "objects.npy")
+
+
+def test_a_workbook_is_named_as_one():
+    with zipfile.ZipFile("book.xlsx", "w") as book:
+        book.writestr("xl/workbook.xml", "<a/>"), book.writestr("xl/styles.xml", "<a/>")
+    with pytest.raises(shardscore.InputError, match="Save the sheet as CSV"):
+        shardscore.run("book.xlsx", "book.xlsx")
+
+
+def test_named_data_is_downloaded_once_and_checked(data_folder, monkeypatch):
+    Path("mnist").symlink_to(data_folder / "mnist")
+    Path("fashion-mnist").symlink_to(data_folder / "mnist")
+    with pytest.raises(shardscore.InputError, match="SHARDSCORE_MIRROR"):
+        shardscore.run("mnist:train", "mnist:test")
+    with harness.serving(SimpleHTTPRequestHandler) as url:
+        monkeypatch.setenv("SHARDSCORE_MIRROR", url)
+        assert shardscore.run("mnist:train", "mnist:test").report["correct"] == 9688
+        with pytest.raises(shardscore.InputError, match="checksum is wrong"):
+            shardscore.run("mnist:train", "fashion-mnist:test")
+    assert shardscore.run("mnist:train", "mnist:test", k=1).report["correct"] == 9691

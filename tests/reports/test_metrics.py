@@ -1,0 +1,83 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from scipy import stats
+from sklearn import metrics
+
+import shardscore
+from tests import harness
+
+
+@pytest.mark.parametrize(
+    "options", [{"k": 15, "weights": "temperature", "temperature": 1}, {"model": "softmax"}]
+)
+def test_merged_metrics_are_scikit_learns(options):
+    data = harness.blobs(classes=6, features=4)
+    result = shardscore.run(**data, **options, probabilities=True, shard_rows=37)
+    report, truth = result.report, data["test"][1]
+    guesses = result.predictions["prediction"].to_numpy()
+    shares = np.array(result.predictions["probabilities"].to_pylist())
+    assert report["confusion"] == metrics.confusion_matrix(truth, guesses).tolist()
+    assert report["accuracy"] == metrics.accuracy_score(truth, guesses)
+    wilson = stats.binomtest(report["correct"], 400).proportion_ci(method="wilson")
+    assert report["accuracy_interval"] == pytest.approx(list(wilson))
+    assert report["balanced_accuracy"] == pytest.approx(
+        metrics.balanced_accuracy_score(truth, guesses)
+    )
+    assert report["log_loss"] == pytest.approx(metrics.log_loss(truth, shares))
+    voted = shares[np.arange(400), truth] > 0
+    hits = metrics.top_k_accuracy_score(truth[voted], shares[voted], k=3, normalize=False)
+    assert report["top_n"]["3"] == hits / 400
+    for average in ("macro", "weighted", "micro", None):
+        expected = metrics.precision_recall_fscore_support(truth, guesses, average=average)
+        for name, value in zip(("precision", "recall", "f1"), expected, strict=False):
+            ours = (
+                report["averages"][average][name]
+                if average
+                else [c[name] for c in report["per_class"]]
+            )
+            np.testing.assert_allclose(ours, value)
+    sure = shares.max(axis=1)
+    gaps = np.bincount(np.minimum(sure * 10, 9).astype(int), (guesses == truth) - sure)
+    assert report["calibration"]["expected_error"] == pytest.approx(np.abs(gaps).sum() / 400)
+
+
+def test_the_report_does_not_depend_on_the_shards():
+    reports = [shardscore.run(**harness.blobs(), k=[4, 2], shard_rows=n).report for n in (400, 7)]
+    own = {"job_id", "options", "submitted", "timings", "timeline", "workers"}
+    first, second = ({key: report[key] for key in report.keys() - own} for report in reports)
+    for mistake in first["mistakes"] + second["mistakes"]:
+        del mistake["shard"]
+    assert first == second
+
+
+def test_uneven_shards_are_counted_not_averaged():
+    test = [[0]] * 5, ["b", "a", "a", "a", "a"]
+    assert shardscore.run(([[0], [9]], ["a", "b"]), test, k=1, shard_rows=2).accuracy == 4 / 5
+
+
+def test_undefined_values_are_null():
+    report = shardscore.run(
+        ([[0], [5], [9]], ["a", "b", "c"]), ([[0], [1]], ["a", "b"]), k=1
+    ).report
+    assert [(c["precision"], c["recall"]) for c in report["per_class"]] == [
+        (0.5, 1),
+        (None, 0),
+        (None, None),
+    ]
+
+
+def test_slices_and_diagnosis():
+    train = pa.table({"x": [0, 1, 9, 10], "label": ["a", "a", "b", "b"]})
+    test = {"x": [0, 2, 5, 8.5], "label": ["a", "b", "a", "b"], "site": ["n", "n", "s", None]}
+    report = shardscore.run(train, test, k=2, slice="site", shard_rows=1).report
+    slices = {s["value"]: (s["rows"], s["accuracy"]) for s in report["slices"]["site"]}
+    assert slices == {"n": (2, 0.5), "s": (1, 1), None: (1, 1)}
+    assert report["repeats"] == {"rows": 1, "accuracy": 1, "accuracy_without": 2 / 3}
+    assert report["ties"]["rows"] == 1
+    assert report["confused_pairs"] == [{"label": "b", "prediction": "a", "rows": 1}]
+    (mistake,) = report["mistakes"]
+    assert [(n["row"], n["label"], n["distance"]) for n in mistake["neighbours"]] == [
+        (1, "a", 1),
+        (0, "a", 2),
+    ]
