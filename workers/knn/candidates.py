@@ -16,7 +16,7 @@ from shardscore.jobs.scores import Array
 from shardscore.workers.compute import inline, kernel
 from shardscore.workers.knn.exact import Nearest, Space, distance, offer
 from shardscore.workers.knn.frame import FLOOR, SLACK
-from shardscore.workers.knn.microkernel import BYTE_DOT, QUERIES
+from shardscore.workers.knn.microkernel import BYTE_DOT, QUERIES, starts
 from shardscore.workers.knn.sketch import Codes, Sketch, padded
 from shardscore.workers.vectors import prefetch
 
@@ -30,7 +30,7 @@ class Probes(NamedTuple):
     points: Array
     codes: Array
     terms: Array
-    """float32 (queries, 4): what the microkernel reads. START holds the bits of an int32."""
+    """float32, a row for each query: what the microkernel reads. From START on, int32 bits."""
     square: Array
     error: Array
     threshold: Array
@@ -67,11 +67,11 @@ def make_probes(sketch: Sketch, points: Array, threshold: Array) -> Probes:
     encoded, count, squared = sketch.encode(points, queries=True), len(points), sketch.frame.squared
     codes = np.zeros((padded(count, QUERIES), sketch.row_bytes), np.uint8)
     codes[:count] = encoded.codes
-    terms = np.zeros((len(codes), 4), np.float32)
+    first = starts(codes) if sketch.operation == BYTE_DOT else np.zeros((len(codes), 1), np.int32)
+    terms = np.zeros((len(codes), START + first.shape[1]), np.float32)
+    terms.view(np.int32)[:, START:] = first
     terms[:count, STEP] = 2 * encoded.step if squared else -1
     terms[count:, BOUND] = -np.inf
-    if sketch.operation == BYTE_DOT:  # Training codes are offset by 128, to be unsigned.
-        terms.view(np.int32)[:, START] = -128 * codes.view(np.int8).sum(axis=1, dtype=np.int32)
     filled, measured = np.zeros((2, count), np.int64)
     probes = Probes(
         *(points, codes, terms, encoded.square, encoded.error, threshold, filled, measured),
@@ -108,9 +108,12 @@ def settle(
 ) -> None:
     """Measure the candidates that still matter, and lower each threshold to its `rank`-th nearest.
 
-    A query that has cost more than `budget` exact distances is given up: its threshold becomes -1.
+    A query that has cost more than `budget` exact distances is given up, and its threshold becomes
+    -1, unless the batch's other queries have been cheap enough to pay for it.
     """
     order, ends = np.empty(found.rows.shape[1], np.int32), np.empty(_BUCKETS + 1, np.int32)
+    if probes.measured.mean() < budget / 2:
+        budget *= len(probes.measured) // 4 + 1
     _settle(space, probes, found, nearest, rank, budget, order, ends)
 
 

@@ -9,13 +9,17 @@ horizontal sum is needed. For each pair it writes
 and it returns a bit for each query that has a score at or under its bound.
 """
 
+import math
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from shardscore.jobs.scores import Array
 from shardscore.workers.vectors import (
     I32,
     broadcast,
@@ -42,8 +46,16 @@ _BYTES = 64 if _AVX512 else 32
 _VECTORS = 4 if _AVX512 else 2  # QUERIES times this many accumulators must fit the registers.
 
 FORM = "avx512" if _AVX512 else "avx2" if _AVX2 else "portable"
-QUERY_LEVELS = 63 if _AVX2 and not _VNNI else 127
-"""The largest query code. `pmaddubsw` saturates at 16 bits, which 2 * 255 * 63 stays under."""
+BYTES_A_CYCLE = {"avx512": 128, "avx2": 44, "portable": 10}[FORM]
+"""Roughly how fast sketches are compared, for planning."""
+
+# Without VNNI, widening each product to 32 bits would double the work. So products are added in
+# 16-bit lanes, which may wrap, over runs of RUN_BYTES. Bytes 0 and 1 of each word feed one lane and
+# bytes 2 and 3 the other. The true sum fits because the lengths of a lane's codes are capped.
+SHORT_SUMS, RUN_BYTES = _AVX2 and not _VNNI, 64
+ROW_LIMITS = (127.0, 234.0) if SHORT_SUMS else (127.0, math.inf)
+QUERY_LIMITS = (63.0, 140.0) if SHORT_SUMS else ROW_LIMITS
+"""The largest code, and the greatest length of a lane's codes: 2 * 255 * 63, 234 * 140 < 2**15."""
 
 _I8, _I16, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(64), ir.FloatType()
 
@@ -66,15 +78,9 @@ def _byte_dot(builder: Any, sums: Any, rows: Any, query: Any) -> Any:
         name = f"llvm.x86.avx512.vpdpbusd.{_BYTES * 8}"
         words = (builder.bitcast(value, sums.type) for value in (rows, query))
         return call(builder, name, sums.type, sums, *words)
-    if _AVX2:
-        first, second = (
-            ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
-            if _AVX512
-            else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-        )
-        pairs = call(builder, f"llvm.x86.{first}", _vector(_I16, 16), rows, query)
-        ones = pairs.type([1] * pairs.type.count)
-        return builder.add(sums, call(builder, f"llvm.x86.{second}", sums.type, pairs, ones))
+    if SHORT_SUMS:
+        name = "llvm.x86.avx512.pmaddubs.w.512" if _AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
+        return builder.add(sums, call(builder, name, sums.type, rows, query))
     # Even and odd bytes as 16-bit lanes: a form that both SSE2 and NEON multiply and widen well.
     shorts, wide = _vector(_I16, 16), _vector(I32, 16)
     eight = shorts([8] * shorts.count)
@@ -86,6 +92,20 @@ def _byte_dot(builder: Any, sums: Any, rows: Any, query: Any) -> Any:
         )
         sums = builder.add(sums, _add_adjacent(builder, products, 2))
     return sums
+
+
+def _widened(builder: Any, shorts: Any) -> Any:
+    name = "llvm.x86.avx512.pmaddw.d.512" if _AVX512 else "llvm.x86.avx2.pmadd.wd"
+    return call(builder, name, _vector(I32, 32), shorts, shorts.type([1] * shorts.type.count))
+
+
+def starts(codes: Array) -> Array:
+    """int32 words from which a query's sums start, to cancel the training codes' offset of 128."""
+    if not SHORT_SUMS:
+        return np.asarray(-128 * codes.view(np.int8).sum(axis=1, dtype=np.int32, keepdims=True))
+    pairs = np.add(*codes.view(np.int8).reshape(len(codes), -1, 2, 2).T, dtype=np.int16).T
+    sums = np.add.reduceat(pairs, range(0, pairs.shape[1], RUN_BYTES // 4), 1, np.int16)
+    return np.ascontiguousarray(-128 * sums).view(np.int32)[..., 0]
 
 
 def _byte_l1(builder: Any, sums: Any, rows: Any, query: Any) -> Any:
@@ -124,6 +144,7 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
     lanes = _BYTES // word_bytes
     rows_at_once = lanes * _VECTORS
     floats = ir.VectorType(_F32, rows_at_once)
+    in_runs = accumulate is _byte_dot and SHORT_SUMS
 
     def compare(
         builder: Any,
@@ -138,25 +159,22 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
         def at(base: Any, offset: int) -> Any:
             return builder.add(base, _I64(offset))
 
-        def query_term(query: int, term: int, kind: Any = _F32) -> Any:
-            return read(builder, query_terms, _I64(4 * query + term), kind)
+        runs = builder.udiv(at(width, RUN_BYTES - 1), _I64(RUN_BYTES)) if in_runs else _I64(1)
 
-        hits = cgutils.alloca_once_value(builder, _I64(0))
-        sums = [
-            [cgutils.alloca_once(builder, sum_type) for _ in range(_VECTORS)]
-            for _ in range(QUERIES)
-        ]
-        with cgutils.for_range(builder, _I64(TILE // rows_at_once)) as part:
-            first_row = builder.mul(part.index, _I64(rows_at_once))
-            first_byte = builder.mul(first_row, _I64(word_bytes))
+        def query_term(query: int, term: Any, kind: Any = _F32) -> Any:
+            place = builder.add(builder.mul(at(runs, 3), _I64(query)), term)
+            return read(builder, query_terms, place, kind)
+
+        def add_run(first_byte: Any, run: Any, begin: Any, end: Any) -> list[list[Any]]:
+            """Each query's sums over some of the bytes of `rows_at_once` rows."""
+            kind, slots = _vector(_I16, 16) if in_runs else sum_type, []
             for query in range(QUERIES):
-                start = sum_type(None)
+                start = kind(None)
                 if accumulate is _byte_dot:
-                    start = broadcast(builder, query_term(query, 3, I32), lanes)
-                for slot in sums[query]:
-                    builder.store(start, slot)
-            with cgutils.for_range(builder, builder.udiv(width, _I64(word_bytes))) as word:
-                offset = builder.mul(word.index, _I64(word_bytes))
+                    start = broadcast(builder, query_term(query, at(run, 3), I32), lanes)
+                start = builder.bitcast(start, kind)
+                slots.append([cgutils.alloca_once_value(builder, start) for _ in range(_VECTORS)])
+            with cgutils.for_range_slice(builder, begin, end, _I64(word_bytes)) as (offset, _):
                 base = builder.add(builder.mul(offset, _I64(TILE)), first_byte)
                 rows = [
                     read(builder, tile, at(base, index * _BYTES), all_bytes)
@@ -166,8 +184,33 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
                     place = builder.add(builder.mul(width, _I64(query)), offset)
                     code = broadcast(builder, read(builder, queries, place, word_type), lanes)
                     code = builder.bitcast(code, all_bytes)
-                    for slot, row in zip(sums[query], rows, strict=True):
+                    for slot, row in zip(slots[query], rows, strict=True):
                         builder.store(accumulate(builder, builder.load(slot), row, code), slot)
+            return slots
+
+        def add_runs(first_byte: Any) -> list[list[Any]]:
+            totals = [
+                [cgutils.alloca_once_value(builder, sum_type(None)) for _ in range(_VECTORS)]
+                for _ in range(QUERIES)
+            ]
+            with cgutils.for_range(builder, runs) as run:
+                begin = builder.mul(run.index, _I64(RUN_BYTES))
+                end = call(builder, "llvm.umin.i64", _I64, at(begin, RUN_BYTES), width)
+                slots = add_run(first_byte, run.index, begin, end)
+                for total, slot in zip(chain(*totals), chain(*slots), strict=True):
+                    wide = _widened(builder, builder.load(slot))
+                    builder.store(builder.add(builder.load(total), wide), total)
+            return totals
+
+        # Align the stack: a spilled register that straddles two pages costs a quarter more.
+        anchor = cgutils.alloca_once(builder, _I8)
+        anchor.align = _BYTES
+        builder.asm(ir.FunctionType(ir.VoidType(), [anchor.type]), "", "r", [anchor], True)
+        hits = cgutils.alloca_once_value(builder, _I64(0))
+        with cgutils.for_range(builder, _I64(TILE // rows_at_once)) as part:
+            first_row = builder.mul(part.index, _I64(rows_at_once))
+            first = builder.mul(first_row, _I64(word_bytes))
+            sums = add_runs(first) if in_runs else add_run(first, _I64(0), _I64(0), width)
             for query in range(QUERIES):
                 step, base, error = (
                     read(builder, terms, at(first_row, term * TILE), floats) for term in range(3)
@@ -179,7 +222,9 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
                     product = builder.sitofp(product, floats)
                 score = base
                 for term, factor in ((1, error), (0, builder.fmul(step, product))):
-                    weight = broadcast(builder, builder.fneg(query_term(query, term)), rows_at_once)
+                    weight = broadcast(
+                        builder, builder.fneg(query_term(query, _I64(term))), rows_at_once
+                    )
                     score = call_lanewise(builder, "fmuladd", weight, factor, score)
                 write(builder, scores, at(first_row, query * TILE), score)
                 while (half := score.type.count // 2) >= _BYTES // 4:
@@ -188,7 +233,7 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
                         for start in (0, half)
                     )
                     score = builder.select(builder.fcmp_ordered("<", low, high), low, high)
-                passed = lanes_at_most(builder, score, query_term(query, 2))
+                passed = lanes_at_most(builder, score, query_term(query, _I64(2)))
                 hit = builder.zext(builder.icmp_unsigned("!=", passed, _I64(0)), _I64)
                 builder.store(builder.or_(builder.load(hits), builder.shl(hit, _I64(query))), hits)
         return builder.load(hits)

@@ -13,7 +13,7 @@ from shardscore.workers.knn.candidates import Candidates, make_probes
 from shardscore.workers.knn.exact import Nearest, Space, points_of
 from shardscore.workers.knn.flat import FlatScreen, pack, scan
 from shardscore.workers.knn.frame import FLOOR, Frame
-from shardscore.workers.knn.microkernel import BYTE_DOT, BYTE_L1, TILE
+from shardscore.workers.knn.microkernel import BYTE_DOT, BYTE_L1, BYTES_A_CYCLE, TILE
 from shardscore.workers.knn.sketch import MOST_BYTES, Sketch, padded
 
 _FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 1536, 1536, 96
@@ -37,20 +37,23 @@ def plan_sketch(
     points = points_of(space, queries)
     radius = _expected_radius(space, frame, trial, queries, k * len(trial) / len(rows), resources)
 
+    def cycles(sketch: Sketch, passed: float) -> float:
+        """For each pair of a query and a training row, if such a share of them passes."""
+        # Early stages measure rows that later ones displace, and more so for a small k.
+        measuring = (1 + 8 / k**0.6) * (150 + features * max(0.7, space.data.itemsize / 3))
+        projecting = 0 if sketch.projection is None else features * sketch.width / 8 / len(rows)
+        return float(sketch.row_bytes / BYTES_A_CYCLE + passed * measuring + projecting)
+
     def cost(sketch: Sketch) -> float:
-        """Processor cycles for each pair of a query and a training row."""
         found = Candidates.empty(len(queries), len(trial) + TILE)
         block = pack(space, sketch, trial, Resources(threads=1))
         scan(sketch, block, 0, make_probes(sketch, points, radius), found)
-        passed = float(np.minimum(found.counts / len(trial), 0.1).mean())
-        # Each stage measures its own share of the rows that pass.
-        measuring = 3 * passed * (150 + features * max(0.4, space.data.itemsize / 5))
-        projecting = 0 if sketch.projection is None else features * sketch.width / 8 / len(rows)
-        return float(sketch.row_bytes / 128 + measuring + projecting)
+        return cycles(sketch, float(np.minimum(found.counts / len(trial), 0.1).mean()))
 
     options = list(sketches)
     costs = resources.map(cost, options)
-    return options[int(np.argmin(costs))] if options and min(costs) < features / 32 else None
+    floats = cycles(Sketch.floats(frame), k / len(rows))
+    return options[int(np.argmin(costs))] if options and min(costs) < floats else None
 
 
 def _expected_radius(
@@ -105,30 +108,39 @@ def _l1_sketches(frame: Frame, sample: Array) -> Iterator[Sketch]:
     features = sample.shape[1]
     if features <= MOST_BYTES:
         yield _on_grid(frame, None, np.pad(sample, ((0, 0), (0, padded(features) - features))))
-    groups = np.arange(features)
-    while 32 <= sample.shape[1] <= _MOST_GROUPED_FEATURES and sample.shape[1] * 16 > features:
-        pairs = _pair_columns(sample)
-        groups, width = pairs[groups], pairs.max() + 1
-        members = np.eye(width, padded(width), dtype=np.float32)
-        sums = sample @ members[pairs]
-        yield _on_grid(frame, members[groups], sums)
-        sample = sums[:, :width]
+    if features > _MOST_GROUPED_FEATURES:
+        return
+    groups, columns = np.arange(features), sample.T.copy()
+    columns -= columns.mean(axis=1, keepdims=True)
+    moments = columns @ columns.T
+    while (width := len(columns) * 4 // 5 // 16 * 16) >= max(16, features / 32, len(columns) / 2):
+        kept, merged = _closest_pairs(columns, moments, len(columns) - width)
+        others = np.delete(np.arange(len(columns)), merged)
+        numbers = np.searchsorted(others, np.arange(len(columns)))
+        numbers[merged] = numbers[kept]
+        for matrix in (columns, moments, moments.T):
+            matrix[kept] += matrix[merged]
+        groups, columns, moments = numbers[groups], columns[others], moments[others][:, others]
+        if width <= max(256, features / 3):
+            members = np.eye(width, dtype=np.float32)[groups]
+            yield _on_grid(frame, members, columns.T + sample.mean(axis=0) @ members)
 
 
-def _pair_columns(sample: Array) -> Array:
-    """Number the columns in pairs, matching those that move together."""
-    spread = sample.std(axis=0)
-    unit = (sample - sample.mean(axis=0)) / (spread + np.float32(FLOOR))
-    likeness = unit.T @ unit
-    pairs, taken = np.full(len(spread), -1), np.zeros(len(spread), np.float32)
-    count = 0
-    for column in np.argsort(-spread):
-        if pairs[column] < 0:
-            taken[column] = -np.inf
-            partner = np.argmax(likeness[column] + taken) if (pairs < 0).sum() > 1 else column
-            pairs[[column, partner]], taken[partner] = count, -np.inf
-            count += 1
-    return pairs
+def _closest_pairs(columns: Array, moments: Array, count: int) -> tuple[Array, Array]:
+    """The pairs of columns that lose least of their mean absolute size when they are added."""
+    size = np.abs(columns).mean(axis=1)
+    gain = size / np.sqrt(np.diag(moments) + np.float32(FLOOR))
+    loss = 2 * moments * gain * gain[:, None] + np.add.outer(size * size, size * size)
+    loss = np.add.outer(size, size) - np.sqrt(np.maximum(loss, 0))
+    np.fill_diagonal(loss, np.inf)
+    pairs, taken = [], np.zeros(len(size), np.float32)
+    for column in np.argsort(loss.min(axis=1)).tolist():
+        if not taken[column] and len(pairs) < min(len(size) // 2, count * 1.3):
+            partner = int((loss[column] + taken).argmin())
+            taken[column] = taken[partner] = np.inf
+            pairs.append((loss[column, partner], column, partner))
+    _, kept, merged = map(np.array, zip(*sorted(pairs)[:count], strict=True))
+    return kept, merged
 
 
 def _on_grid(frame: Frame, projection: Array | None, values: Array) -> Sketch:

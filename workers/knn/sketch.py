@@ -19,11 +19,14 @@ from shardscore.workers.knn.microkernel import (
     BYTE_L1,
     FLOAT_DOT,
     FLOAT_L1,
-    QUERY_LEVELS,
+    QUERY_LIMITS,
+    ROW_LIMITS,
+    RUN_BYTES,
 )
 
 MOST_BYTES = 16384
 """The widest byte sketch: float32 lanes add this many squared codes exactly."""
+_FIRST_LANE = np.array([1, 1, 0, 0] * 4, np.float32)
 
 
 def padded(width: int, multiple: int = 16) -> int:
@@ -114,21 +117,29 @@ class Sketch:
         if self.low is not None:
             _round_alike(values, self.low, self.step, codes)
         else:
-            _round_each(values, *((QUERY_LEVELS, 0) if queries else (127, 128)), codes)
+            _round_each(values, *((*QUERY_LIMITS, 0) if queries else (*ROW_LIMITS, 128)), codes)
         return codes
 
 
 @kernel
-def _round_each(values: Array, levels: int, offset: int, out: Codes) -> None:
+def _round_each(values: Array, levels: float, length: float, offset: int, out: Codes) -> None:
     """Round each row with a step of its own, so that an outlier coarsens no other row."""
     count, width = values.shape
     zero, shift = simd.splat(np.float32(0)), simd.splat(np.float32(offset))
     for row in range(count):
         first = row * width
-        peaks = simd.splat(np.float32(FLOOR))
-        for at in range(first, first + width, 16):
-            peaks = simd.maximum(abs(simd.load16(values, at)), peaks)
-        step = np.float32(-simd.smallest(zero - peaks) / levels)
+        peaks, longest = simd.splat(np.float32(FLOOR)), 0.0
+        for run in range(first, first + width, RUN_BYTES):
+            squares = zero
+            for at in range(run, min(run + RUN_BYTES, first + width), 16):
+                sizes = abs(simd.load16(values, at))
+                peaks, squares = simd.maximum(sizes, peaks), squares + sizes * sizes
+            lane = simd.total(squares * simd.load16(_FIRST_LANE, 0))
+            longest = max(longest, lane, simd.total(squares) - lane)
+        # Rounding lengthens a lane's 32 codes by under 3.
+        step = np.float32(
+            max(-simd.smallest(zero - peaks) / levels, np.sqrt(longest) / (length - 3))
+        )
         inverse = simd.splat(np.float32(1 / step))
         squares, misses = zero, zero
         for at in range(first, first + width, 16):
