@@ -143,18 +143,26 @@ def softmax(name: str, make: Callable[[], Data]) -> None:
     assert result.report["training"]["objective"] < optimum * 1.001
     best: tuple[float, str, Any] = (np.inf, "", None)
     for peer, module, solver, iterations in (
-        ("intelex", sklearnex.linear_model, "lbfgs", 60.0),
         ("scikit-learn", sklearn.linear_model, "newton-cg", 6.0),
+        ("intelex", sklearnex.linear_model, "lbfgs", 60.0),
         ("scikit-learn", sklearn.linear_model, "lbfgs", 60.0),
     ):
         seconds = 0.0
         while seconds < min(best[0], 120) and iterations < 5000:
             seconds, model = timed(partial(fit, module, solver=solver, max_iter=round(iterations)))
+            print(
+                peer,
+                solver,
+                round(iterations),
+                seconds,
+                objective(model) / optimum,
+                file=sys.stderr,
+            )
             if objective(model) < optimum * 1.001:
                 predicting, theirs = timed(partial(model.predict, test))
                 best = min(best, (seconds + predicting, f"{peer} {solver}", theirs))
                 break
-            iterations *= 1.15
+            iterations *= 1.2
     seconds, peer, theirs = best
     agreed = f"{np.mean(theirs == predictions):.2%}"
     print_row(name, peer, seconds, first, seconds / first, repeat, seconds / repeat, agreed)

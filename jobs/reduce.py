@@ -157,9 +157,10 @@ def _work(manifest: Manifest, spans: Spans, reduce_started: float) -> dict[str, 
                 round(moment - manifest.started, 4) for moment in (part[0][0], part[-1][1])
             )
             timeline.append({"worker": name, "start": start, "end": end, "shards": len(part)})
+    moments = [moment for times in spans.values() for span in times for moment in span]
     timings = {
         "submit_seconds": manifest.submitted - manifest.started,
-        "score_seconds": sum(end - start for times in spans.values() for start, end in times),
+        "score_seconds": max(moments) - min(moments),
         "reduce_seconds": now - reduce_started,
         "total_seconds": now - manifest.started,
     }

@@ -17,6 +17,7 @@ from shardscore.jobs.manifest import Model, TestSet
 from shardscore.jobs.sampling import sample
 from shardscore.jobs.scores import Array
 from shardscore.jobs.spec import JobSpec
+from shardscore.storage.ahead import map_ahead
 from shardscore.storage.arrays import raw_bytes
 from shardscore.storage.columns import common_type, texts, to_arrow, to_numpy
 from shardscore.storage.readers import Batch, Source
@@ -40,10 +41,14 @@ def slice_column(index: int) -> str:
 
 def shard_test_set(job: Job, source: Source, spec: JobSpec, model: Model) -> TestSet:
     reader, attempt = _Reader(source, spec), secrets.token_hex(3)
-    shards = rows = 0
-    for features, columns in _regroup(reader.pieces(), spec, model):
-        write_shard(job.store, job.shard_path(attempt, shards), features, columns)
-        shards, rows = shards + 1, rows + len(features)
+
+    def write(numbered: tuple[int, Piece]) -> int:
+        index, (features, columns) = numbered
+        write_shard(job.store, job.shard_path(attempt, index), features, columns)
+        return len(features)
+
+    sizes = list(map_ahead(write, enumerate(_regroup(reader.pieces(), spec, model))))
+    shards, rows = len(sizes), sum(sizes)
     if rows == 0:
         raise InputError(f"There are no rows in {source.name}. Check that it is the right data.")
     labels = reader.book.labels() if reader.labelled else None
@@ -136,7 +141,7 @@ def _shard_rows(spec: JobSpec, model: Model, row_bytes: int) -> int:
     """Enough rows to dwarf a shard's fixed cost, and few enough to share out and to redo."""
     outputs = max(max(spec.k) if spec.model == "knn" else 1, len(spec.variants))
     outputs += len(model.classes.values) if spec.probabilities else 0
-    rows = min(2**17, _SHARD_BYTES // row_bytes, 2**20 // outputs)
+    rows = min(2**16, _SHARD_BYTES // row_bytes, 2**20 // outputs)
     if spec.model == "knn" and model.training:
         rows = min(rows, max(1024, _SHARD_WORK // (model.training.count * model.layout.width)))
     return spec.shard_rows or 1 << (max(16, rows).bit_length() - 1)

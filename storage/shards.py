@@ -19,8 +19,15 @@ from shardscore.storage.store import Store
 FEATURES = "features"
 
 
+def _declared(table: pa.Table) -> pa.Table:
+    """Parquet writes a column twice as fast when it is declared to have no nulls."""
+    fields = zip(table.schema, table.itercolumns(), strict=True)
+    schema = pa.schema(field.with_nullable(column.null_count > 0) for field, column in fields)
+    return pa.Table.from_arrays(table.columns, schema=schema)
+
+
 def write_table(store: Store, path: str, table: pa.Table, about: Any) -> None:
-    sink = pa.BufferOutputStream()
+    sink, table = pa.BufferOutputStream(), _declared(table)
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
     with pq.ParquetWriter(sink, table.schema, **options) as writer:
         writer.write_table(table)
@@ -40,7 +47,7 @@ def write_shard(store: Store, path: str, features: NDArray[Any], columns: pa.Tab
     kind = pa.binary(features.shape[1] * features.itemsize)
     buffer = pa.py_buffer(np.ascontiguousarray(features))
     cells = pa.Array.from_buffers(kind, len(features), [None, buffer])
-    table = columns.append_column(pa.field(FEATURES, kind, nullable=False), cells)
+    table = columns.append_column(FEATURES, cells)
     write_table(store, path, table, {"dtype": features.dtype.name})
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from numba.core import event
 from threadpoolctl import ThreadpoolController
 
 log = logging.getLogger(__name__)
+
+_CORES = threading.RLock()
 
 Item = TypeVar("Item")
 Out = TypeVar("Out")
@@ -46,8 +49,8 @@ class Resources:
 
     @contextmanager
     def serial_blas(self) -> Iterator[None]:
-        """Hold BLAS to one thread: `map` already occupies the cores that this process may use."""
-        with _blas().limit(limits=1):
+        """Take this process's cores for `map`, one caller at a time, and hold BLAS to one thread."""
+        with _CORES, _blas().limit(limits=1):
             yield
 
 

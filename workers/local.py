@@ -3,7 +3,8 @@
 from functools import cache
 
 from shardscore.errors import StoreError
-from shardscore.jobs.job import REDUCE, Job, Progress
+from shardscore.jobs.job import FIT, REDUCE, Job, Progress
+from shardscore.storage.ahead import map_ahead
 from shardscore.workers import machine
 from shardscore.workers.compute import Resources
 from shardscore.workers.steps import Runner
@@ -18,20 +19,25 @@ def _runner(device: str) -> Runner:
 
 def run_here(job: Job, device: str, progress: Progress) -> None:
     runner = _runner(device)
-    runner.resources.threads, runner.resources.memory_bytes = (
-        machine.threads(),
-        machine.memory_bytes(),
-    )
+    runner.resources.threads = machine.threads()
+    runner.resources.memory_bytes = machine.memory_bytes()
     total = job.manifest.test.shards
+
+    def execute(step: str) -> str:
+        if not job.has_ended():
+            runner.execute(job, step)
+        return step
+
     job.mark_started()
     for _ in range(_MOST_ROUNDS):
         steps = job.next_steps()
-        for place, step in enumerate(steps):
-            if job.has_ended():
-                break
-            done = total - len(steps) + place if step.isdigit() else total * (step == REDUCE)
-            progress(step, done, total)
-            runner.execute(job, step)
+        done = total - len(steps) if steps[:1] != [FIT] else 0
+        for step in steps[:1]:
+            progress(step, total if step == REDUCE else done, total)
+        # One shard is read or written while another is scored.
+        for count, step in enumerate(map_ahead(execute, steps, 3), done + 1):
+            if step.isdigit():
+                progress(step, count, total)
         if job.has_ended():
             return
     raise StoreError(f"Files in {job.store.location} are damaged as fast as they are written.")
