@@ -83,3 +83,7 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
 def print_row(*cells: Any) -> None:
     shown = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
     print("| " + " | ".join(shown) + " |", flush=True)
+
+
+def best(function: Callable[[], Any], rounds: int = 3) -> float:
+    return min(timed(function)[0] for _ in range(rounds))

@@ -125,8 +125,8 @@ def knn(name: str, make: Callable[[], Data], k: int = 5, metric: str = "l2") -> 
     print_row(name, peer, seconds, first, seconds / first, repeat, seconds / repeat, agreed)
 
 
-def softmax(name: str, make: Callable[[], Data]) -> None:
-    """Each peer gets the fewest iterations that bring it within 0.1% of the optimum."""
+def softmax(name: str, make: Callable[[], Data], optimum: float, least: tuple[int, int]) -> None:
+    """Each peer gets the fewest iterations, from `least` up, that come within 0.1% of optimum."""
     data = make()
     first, repeat, result, predictions = ours(data, model="softmax")
     low, span = data.train.min(axis=0), np.ptp(data.train, axis=0)
@@ -139,30 +139,21 @@ def softmax(name: str, make: Callable[[], Data]) -> None:
         right = model.predict_log_proba(rows)[np.arange(len(rows)), data.train_labels]
         return float(-right.mean(dtype=float) + np.square(model.coef_).sum() / (2 * len(rows)))
 
-    optimum = objective(fit(sklearn.linear_model, solver="newton-cg", max_iter=16))
     assert result.report["training"]["objective"] < optimum * 1.001
     best: tuple[float, str, Any] = (np.inf, "", None)
     for peer, module, solver, iterations in (
-        ("scikit-learn", sklearn.linear_model, "newton-cg", 6.0),
-        ("intelex", sklearnex.linear_model, "lbfgs", 60.0),
-        ("scikit-learn", sklearn.linear_model, "lbfgs", 60.0),
+        ("scikit-learn", sklearn.linear_model, "newton-cg", float(least[0])),
+        ("intelex", sklearnex.linear_model, "lbfgs", float(least[1])),
+        ("scikit-learn", sklearn.linear_model, "lbfgs", float(least[1])),
     ):
         seconds = 0.0
         while seconds < min(best[0], 120) and iterations < 5000:
             seconds, model = timed(partial(fit, module, solver=solver, max_iter=round(iterations)))
-            print(
-                peer,
-                solver,
-                round(iterations),
-                seconds,
-                objective(model) / optimum,
-                file=sys.stderr,
-            )
             if objective(model) < optimum * 1.001:
                 predicting, theirs = timed(partial(model.predict, test))
                 best = min(best, (seconds + predicting, f"{peer} {solver}", theirs))
                 break
-            iterations *= 1.2
+            iterations *= 1.1
     seconds, peer, theirs = best
     agreed = f"{np.mean(theirs == predictions):.2%}"
     print_row(name, peer, seconds, first, seconds / first, repeat, seconds / repeat, agreed)
@@ -221,8 +212,8 @@ CASES: dict[str, Callable[[str], None]] = {
     "sweep: embeddings, 12 variants": partial(
         sweep, make=embeddings, ks=[10, 20, 100, 200], metric="cosine"
     ),
-    "softmax: MNIST": partial(softmax, make=mnist),
-    "softmax: embeddings": partial(softmax, make=embeddings),
+    "softmax: MNIST": partial(softmax, make=mnist, optimum=0.23203, least=(9, 175)),
+    "softmax: embeddings": partial(softmax, make=embeddings, optimum=1.08031, least=(15, 370)),
 }
 
 if __name__ == "__main__":

@@ -12,12 +12,14 @@ from contextlib import contextmanager, suppress
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
 import redis
 
 import shardscore
+from shardscore.jobs.broker import shared_broker
 from shardscore.jobs.submit import submit
 from shardscore.storage.store import open_store
 
@@ -191,7 +193,9 @@ class Cluster:
         self._server.wait()
 
     def workers(self):
-        return shardscore.list_workers(**self.settings)
+        broker = shared_broker(self.url, open_store(self.store))
+        broker.check()
+        return [msgspec.structs.asdict(worker) for worker in broker.members("worker")]
 
     def fleet(self, count, *options, prefix=(), **variables):
         """Start `shardscore worker`, and wait for its workers."""

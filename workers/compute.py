@@ -49,7 +49,7 @@ class Resources:
 
     @contextmanager
     def serial_blas(self) -> Iterator[None]:
-        """Take this process's cores for `map`, one caller at a time, and hold BLAS to one thread."""
+        """Take the cores for `map`, one caller at a time, and hold BLAS to one thread."""
         with _CORES, _blas().limit(limits=1):
             yield
 

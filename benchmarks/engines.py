@@ -1,0 +1,61 @@
+"""The TensorFlow engine on MNIST, beside plain TensorFlow and, if it is installed, PyTorch.
+
+python -m benchmarks.engines [cpu | gpu]
+"""
+
+import sys
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from benchmarks.common import best, mnist, print_row
+from shardscore.workers import machine
+from shardscore.workers.compute import Resources
+from shardscore.workers.knn.model import KnnModel
+from shardscore.workers.tensorflow_runtime import on_device, tf
+
+DEVICE = sys.argv[1] if sys.argv[1:] else "cpu"
+RESOURCES = Resources(machine.threads(), machine.memory_bytes(), DEVICE)
+
+
+def bare_product(rows: Any, queries: Any) -> None:
+    for start in range(0, len(queries), 250):
+        tf.matmul(queries[start : start + 250], rows, transpose_b=True)[0, 0].numpy()
+
+
+def broadcast_and_sum(rows: Any, queries: Any) -> None:
+    for query in queries:
+        tf.math.top_k(-tf.reduce_sum(abs(rows - query), 1), 5).indices.numpy()
+
+
+def pytorch_seconds(rows: Any, queries: Any, metric: str) -> float:
+    import torch
+
+    device, power = "cuda" if DEVICE == "gpu" else "cpu", int(metric[1])
+    resident = torch.tensor(rows, device=device).float()
+
+    def search() -> None:
+        for part in torch.tensor(queries, device=device).float().split(1000):
+            torch.cdist(part, resident, power).topk(5, largest=False).indices.cpu()
+
+    return best(search)
+
+
+if __name__ == "__main__":
+    data = mnist()
+    print_row("metric", "engine s", "baseline", "baseline s", "ratio")
+    for metric, baseline, count in (("l2", bare_product, 10_000), ("l1", broadcast_and_sum, 512)):
+        options = {"classes": 10, "k": 5, "metric": metric, "resources": RESOURCES}
+        ours, theirs = (KnnModel(*data[:2], engine=e, **options) for e in ("tensorflow", "numba"))
+        queries = data.test[:count]
+        np.testing.assert_equal(ours.neighbours(queries), theirs.neighbours(queries))
+        seconds = best(partial(ours.neighbours, queries))
+        with on_device(RESOURCES):
+            tensors = (tf.constant(values, tf.float32) for values in (data.train, queries))
+            others = {baseline.__name__.replace("_", " "): best(partial(baseline, *tensors), 1)}
+        if find_spec("torch"):
+            others["cdist and topk"] = pytorch_seconds(data.train, queries, metric)
+        for name, other in others.items():
+            print_row(f"{metric}, {count:,} rows", seconds, name, other, other / seconds)
