@@ -21,8 +21,11 @@ RESOURCES = Resources(machine.threads(), machine.memory_bytes(), DEVICE)
 
 
 def bare_product(rows: Any, queries: Any) -> None:
-    for start in range(0, len(queries), 250):
-        tf.matmul(queries[start : start + 250], rows, transpose_b=True)[0, 0].numpy()
+    """In tiles whose products fit the cache, which on a CPU is twice as fast as whole."""
+    for tile in tf.split(tf.transpose(rows), 1 if DEVICE == "gpu" else 20, axis=1):
+        for part in tf.split(queries, 10):
+            product = tf.matmul(part, tile)
+    product[0, 0].numpy()
 
 
 def broadcast_and_sum(rows: Any, queries: Any) -> None:
@@ -46,7 +49,7 @@ def pytorch_seconds(rows: Any, queries: Any, metric: str) -> float:
 if __name__ == "__main__":
     data = mnist()
     print_row("metric", "engine s", "baseline", "baseline s", "ratio")
-    for metric, baseline, count in (("l2", bare_product, 10_000), ("l1", broadcast_and_sum, 512)):
+    for metric, baseline, count in (("l2", bare_product, 10_000), ("l1", broadcast_and_sum, 256)):
         options = {"classes": 10, "k": 5, "metric": metric, "resources": RESOURCES}
         ours, theirs = (KnnModel(*data[:2], engine=e, **options) for e in ("tensorflow", "numba"))
         queries = data.test[:count]

@@ -95,7 +95,9 @@ def scaling() -> None:
 def fit_peer(rows: Any, labels: Any) -> Any:
     from sklearnex.neighbors import KNeighborsClassifier
 
-    return KNeighborsClassifier(algorithm="brute", n_jobs=1).fit(rows.astype(np.float32), labels.tolist())
+    return KNeighborsClassifier(algorithm="brute", n_jobs=1).fit(
+        rows.astype(np.float32), labels.tolist()
+    )
 
 
 def against_dask() -> None:

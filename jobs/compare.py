@@ -35,6 +35,7 @@ class Verdicts:
     @classmethod
     def of(cls, job: Job) -> "Verdicts":
         manifest, parts, keys = job.manifest, [], []
+        small = np.min_scalar_type(-1 - len(manifest.classes))
         for table, _ in read_results(job):
             truth, predictions = (
                 true_classes(manifest, table),
@@ -43,7 +44,9 @@ class Verdicts:
             if "reason" in table.column_names:
                 predictions = np.where(to_numpy(table["reason"].is_null()), predictions, -1)
             judged = np.flatnonzero((truth >= 0) | (predictions < 0))
-            parts.append((to_numpy(table["row"])[judged], truth[judged], predictions[judged]))
+            rows = to_numpy(table["row"])
+            rows = rows[judged].astype(np.min_scalar_type(-1 - int(rows[-1])))
+            parts.append((rows, truth[judged].astype(small), predictions[judged].astype(small)))
             if manifest.spec.id:
                 keys.append(_keys(table.take(to_arrow(judged)), len(manifest.spec.id)))
         rows, truth, predictions = (np.concatenate(column) for column in zip(*parts, strict=True))
@@ -151,7 +154,7 @@ def _per_class(a: Verdicts, b: Verdicts) -> list[dict[str, Any]]:
     places, others = match_classes(b.job.manifest.classes, classes)
     labels, recalls = classes + others, []
     for side, order in ((a, range(len(classes))), (b, places)):
-        truth = np.array([*order, len(labels)])[side.truth]
+        truth = np.array([*order, len(labels)], np.int32)[side.truth]
         rows, right = (
             np.bincount(part, minlength=len(labels)) for part in (truth, truth[side.right])
         )

@@ -13,6 +13,8 @@ from shardscore.errors import InputError
 from shardscore.jobs.spec import DATA_OPTIONS, Options
 
 PINNED = "pinned"
+_NICKNAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0"}
+_NICKNAMES |= {"@monthly": "0 0 1 * *", "@yearly": "0 0 1 1 *"}
 _DATE = re.compile(r"\{date(?::([^{}]+))?\}")
 
 
@@ -46,7 +48,8 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
 
     def slots_after(self, moment: datetime) -> Iterator[datetime]:
         """In UTC. A fixed local time fires once a day, whichever way the clocks change."""
-        for local in CronSim(self.cron, moment.astimezone(ZoneInfo(self.timezone))):
+        start = moment.astimezone(ZoneInfo(self.timezone))
+        for local in CronSim(_NICKNAMES.get(self.cron, self.cron), start):
             if (slot := local.astimezone(UTC)) > moment:
                 yield slot
 

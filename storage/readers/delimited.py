@@ -42,15 +42,16 @@ def _whole_rows(lines: Lines, characters: int, more_lines: int = 0) -> str:
 
 
 def _detect_separator(head: str) -> str:
-    import clevercsv
-
     lines = [line for line in head.split("\n")[:200] if line.strip(_SEPARATORS)][:24]
     sample = "\n".join(line[:400] for line in lines)
     found = [mark for mark in _SEPARATORS if 2 * sum(mark in line for line in lines) >= len(lines)]
     if len(found) > 1 and " " in found:
         found.remove(" ")
-    if len(found) > 1 and (dialect := clevercsv.Detector().detect(sample, delimiters=found)):
-        found.insert(0, dialect.delimiter or found[0])
+    if len(found) > 1:
+        import clevercsv
+
+        if dialect := clevercsv.Detector().detect(sample, delimiters=found):
+            found.insert(0, dialect.delimiter or found[0])
     return found[0] if found else ","
 
 

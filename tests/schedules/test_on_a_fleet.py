@@ -50,7 +50,7 @@ def test_alerts_are_posted_once_or_shown_as_undelivered(cluster):
         for _ in range(2):
             cluster.fleet(1, working=f"{url}/hunter2", broken=f"{url}/hunter2/broken")
         for name in ("working", "broken"):
-            schedule.add(name, cron="0 0 1 1 *", notify_env=name, min_accuracy=0.9, **JOB)
+            schedule.add(name, cron="@yearly", notify_env=name, min_accuracy=0.9, **JOB)
             schedule.run_now(name)
         until(lambda: schedule.history("working")[0]["alert"] == "delivered")
         until(
