@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -14,6 +14,7 @@ from shardscore.errors import InputError
 from shardscore.jobs.scores import Array
 from shardscore.storage.columns import common_type, label_text, to_numpy
 from shardscore.storage.layout import Label, Labels
+from shardscore.storage.readers.numbers import is_missing
 
 MOST_CLASSES = 100_000
 WHOLE_NUMBER = r"0|-?[1-9][0-9]{0,17}"
@@ -23,10 +24,14 @@ _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 
 
 class LabelBook:
-    """Gives each distinct label a code, in order of appearance. No label is -1."""
+    """Gives each distinct label a code, in order of appearance. No label is -1.
 
-    def __init__(self, name: str) -> None:
+    Where the known `classes` are all numbers, words such as NaN and NA are no label either.
+    """
+
+    def __init__(self, name: str, classes: Sequence[Label] = ()) -> None:
         self._name = name
+        self._numeric = bool(classes) and all(_value(label) is not None for label in classes)
         self._codes: dict[tuple[Label, bool], int] = {}
         self._types: set[pa.DataType] = set()
         self._untyped = True
@@ -36,12 +41,15 @@ class LabelBook:
             self._types.add(column.type)
             self._untyped &= untyped
         encoded = column.dictionary_encode()
-        codes = np.array([*map(self._code, encoded.dictionary.to_pylist()), -1], np.int32)
+        distinct = encoded.dictionary
+        if distinct.type == pa.float32():  # So that 0.1 is still 0.1.
+            distinct = distinct.cast(pa.string()).cast(pa.float64())
+        codes = np.array([*map(self._code, distinct.to_pylist()), -1], np.int32)
         return codes.take(to_numpy(encoded.indices, -1))
 
     def _code(self, label: Label) -> int:
         if isinstance(label, str):
-            label = label.strip()
+            label = "" if self._numeric and is_missing(label) else label.strip()
         if label == "" or (isinstance(label, float) and not math.isfinite(label)):
             return -1
         code = self._codes.setdefault((label, isinstance(label, bool)), len(self._codes))
@@ -53,6 +61,8 @@ class LabelBook:
         """The labels by code. Text from a file without types becomes numbers if nothing is lost."""
         values = [label for label, _ in self._codes]
         kind = common_type(self._types)
+        if kind == pa.float64() and any(float(value) != value for value in values):
+            kind = pa.string()  # Large integers would merge.
         if kind != pa.string():
             return Labels(str(kind), [float(v) for v in values] if kind == pa.float64() else values)
         spelled = list(map(label_text, values))
@@ -103,7 +113,9 @@ def match_classes(labels: list[Label], classes: list[Label]) -> tuple[list[int],
     def keys(label: Label) -> tuple[object, ...]:
         text = label_text(label)
         composed = unicodedata.normalize("NFC", text)
-        return text, _value(label), composed, composed.casefold()
+        folded = composed.casefold()
+        loose = _value({"true": "1", "false": "0"}.get(folded, text.removesuffix(",0")))
+        return text, _value(label), composed, folded, loose
 
     known: dict[tuple[int, object], list[int]] = defaultdict(list)
     for index, label in enumerate(classes):

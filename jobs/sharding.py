@@ -40,7 +40,7 @@ def slice_column(index: int) -> str:
 
 
 def shard_test_set(job: Job, source: Source, spec: JobSpec, model: Model) -> TestSet:
-    reader, attempt = _Reader(source, spec), secrets.token_hex(3)
+    reader, attempt = _Reader(source, spec, model), secrets.token_hex(3)
 
     def write(numbered: tuple[int, Piece]) -> int:
         index, (features, columns) = numbered
@@ -71,11 +71,12 @@ def shard_test_set(job: Job, source: Source, spec: JobSpec, model: Model) -> Tes
 class _Reader:
     """Turns batches into pieces of shards, and gathers what only the whole set can tell."""
 
-    def __init__(self, source: Source, spec: JobSpec) -> None:
+    def __init__(self, source: Source, spec: JobSpec, model: Model) -> None:
         self._source, self._spec = source, spec
-        self.book, self.labelled = LabelBook(source.name), False
+        self.book, self.labelled = LabelBook(source.name, model.classes.values), False
         self.digests = xxhash.xxh3_128(), xxhash.xxh3_128()
         self._id_types: dict[str, set[pa.DataType]] = defaultdict(set)
+        self._large_ids: set[str] = set()
         self._slice_values: dict[str, set[str]] = defaultdict(set)
 
     def pieces(self) -> Iterator[Piece]:
@@ -113,6 +114,7 @@ class _Reader:
                 whole = pc.match_substring_regex(column, f"^({WHOLE_NUMBER})$")
                 kind = pa.int64() if to_numpy(whole, 1).all() else kind
             self._id_types[name].add(kind)
+            self._check_exact(name, column, batch.origin)
             columns[id_column(index)] = column
         for index, name in enumerate(layout.slices):
             try:
@@ -127,6 +129,17 @@ class _Reader:
                 )
             columns[slice_column(index)] = column
         return columns
+
+    def _check_exact(self, name: str, column: pa.Array, origin: str) -> None:
+        if pa.types.is_integer(column.type):
+            values = to_numpy(column)
+            if max(int(values.max()), -int(values.min())) > 2**53:
+                self._large_ids.add(name)
+        if name in self._large_ids and pa.types.is_floating(common_type(self._id_types[name])):
+            raise InputError(
+                f"Column {name!r} of {origin} and of the rows before it mixes floats with integers "
+                "that floats cannot hold. Save these ids as integers or as text throughout."
+            )
 
     def id_schema(self) -> pa.Schema:
         return pa.schema({name: common_type(kinds) for name, kinds in self._id_types.items()})

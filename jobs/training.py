@@ -55,7 +55,7 @@ def store_training(job: Job, source: Source, spec: JobSpec) -> Model:
 def _read(source: Source, spec: JobSpec, spool: Spool) -> tuple[Array, Labels]:
     """Each row's label code, or -1 for a row that is dropped."""
     book, parts = LabelBook(source.name), [np.empty(0, np.int32)]
-    origin, rows_before = "", 0
+    origin, rows_before, advice = "", 0, "Check that it is the right data."
     for batch in source.batches():
         if batch.labels is None:
             raise InputError(
@@ -66,11 +66,13 @@ def _read(source: Source, spec: JobSpec, spool: Spool) -> tuple[Array, Labels]:
             origin, rows_before = batch.origin, 0
         codes = book.encode(batch.labels, untyped=None in batch.untyped)
         if problems := _problems(batch, codes, source, spec):
+            row = min(problems)
+            advice = f"Fix them ({problems[row]}), or choose other columns with --features."
             if not spec.drop_bad_training_rows:
-                row = min(problems)
                 raise InputError(
                     f"Row {rows_before + row} of {origin} (counting data rows from 0) cannot be "
-                    f"trained on: {problems[row]}. Fix it, or pass --drop-bad-training-rows."
+                    f"trained on: {problems[row]}. Fix it, pass --drop-bad-training-rows, or "
+                    "choose other columns with --features and --label."
                 )
             codes[list(problems)] = -1
         spool.add(batch.features)
@@ -78,9 +80,7 @@ def _read(source: Source, spec: JobSpec, spool: Spool) -> tuple[Array, Labels]:
         rows_before += len(codes)
     codes = np.concatenate(parts)
     if codes.max(initial=-1) < 0:
-        raise InputError(
-            f"There are no usable rows in {source.name}. Check that it is the right data."
-        )
+        raise InputError(f"There are no usable rows in {source.name}. {advice}")
     return codes, book.labels()
 
 

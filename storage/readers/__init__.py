@@ -13,6 +13,7 @@ from shardscore.storage.readers import tables, tensors
 from shardscore.storage.readers.cells import label_values
 from shardscore.storage.readers.files import InputFile, list_files
 from shardscore.storage.readers.named import fetch_named, is_named
+from shardscore.storage.readers.roles import fold
 from shardscore.storage.readers.source import Batch, Request, Source
 from shardscore.storage.readers.tabular import table_source
 
@@ -107,9 +108,14 @@ def _files_source(pattern: str, request: Request) -> Source:
 
     def batches() -> Iterator[Batch]:
         yield from opened.batches()
+        known = set(map(fold, layout.columns))
         for path in paths:
             with listing.fetch(path) as file:
                 if source := _file_source(file, rest):
+                    for name in source.layout.columns if source.layout.named else ():
+                        note = f"column {name!r} (not in the first file)"
+                        if fold(name) not in known and note not in layout.left_out:
+                            layout.left_out.append(note)
                     yield from map(_renamer(source, opened), source.batches())
         _ = held  # The first file's download lives as long as the source does.
 

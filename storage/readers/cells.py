@@ -68,6 +68,8 @@ def _as_text(value: Any) -> str | None:
 
 def split_brackets(column: pa.Array) -> pa.Array:
     """Lists from text such as `[0.1, 0.2]`, which is how pandas saves a vector in a CSV file."""
+    if pc.any(pc.starts_with(column, "[np.")).as_py():  # A list of NumPy's scalars.
+        column = pc.replace_substring_regex(column, r"np\.\w+\(|\)", "")
     inner = pc.utf8_trim(pc.replace_substring_regex(column, r"[\[\],]", " "), " \t\n")
     return pc.utf8_split_whitespace(inner)
 
@@ -79,6 +81,32 @@ def flatten_lists(column: pa.Array) -> tuple[pa.Array, Matrix]:
         lengths = to_numpy(pc.list_value_length(column))
         ends, column = np.concatenate([[0], np.cumsum(lengths)])[ends], plain(column.flatten())
     return column, np.diff(ends)
+
+
+def is_spark_vector(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(kind) and kind.names == ["type", "size", "indices", "values"])
+
+
+def spark_parts(column: pa.Array) -> tuple[pa.Array, Matrix, Matrix]:
+    """Of Spark ML's vectors: the stored values, how many each row has, and each row's length."""
+    values, stored = flatten_lists(pc.struct_field(column, "values"))
+    sizes = to_numpy(pc.struct_field(column, "size"), -1)
+    return values, stored, np.where(sizes < 0, stored, sizes)
+
+
+def _spark_values(column: pa.Array, name: str, width: int, problems: Problems) -> Matrix:
+    values, stored, lengths = spark_parts(column)
+    indices, indexed = flatten_lists(pc.struct_field(column, "indices"))
+    fits = (lengths == width) & np.where(indexed > 0, indexed == stored, stored % width == 0)
+    rows = np.repeat(np.arange(len(column)), stored)
+    places = np.arange(len(rows)) - (np.cumsum(stored) - stored)[rows]
+    places[(fits & (indexed > 0))[rows]] = to_numpy(indices, -1)[np.repeat(fits, indexed)]
+    fits[rows[(places < 0) | (places >= width)]] = False
+    for row in np.flatnonzero(~fits).tolist():
+        problems.setdefault(row, f"no vector of length {width} in column {name!r}")
+    matrix, kept = np.zeros((len(column), width)), fits[rows]
+    matrix[rows[kept], places[kept]] = to_numpy(values, np.nan)[kept]
+    return matrix
 
 
 def scalars(column: pa.Array, numbers: NumberFormat) -> tuple[Matrix, Matrix]:
@@ -108,6 +136,8 @@ def column_values(
     column: pa.Array, name: str, width: int, numbers: NumberFormat, problems: Problems
 ) -> Matrix:
     """A (rows, width) matrix from a column of numbers or of lists."""
+    if is_spark_vector(column.type):
+        return _spark_values(column, name, width, problems)
     count = len(column)
     if column.type == pa.string() and width > 1:
         column, numbers = split_brackets(column), NumberFormat(name, ".")

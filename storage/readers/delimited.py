@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -27,12 +28,12 @@ from shardscore.storage.readers.tables import Chunks, Table
 from shardscore.storage.readers.text import BLOCK_CHARACTERS, Lines, open_lines
 
 _SEPARATORS = ",;\t| "
+_QUOTED_CELL = re.compile(rf'(?<![^{_SEPARATORS}\n])(?:"[^"]*+")++')
 
 
-def _whole_rows(lines: Lines, characters: int, more_lines: int = 0) -> str:
-    """A block that does not end inside a quoted cell."""
-    parts = [lines.block(characters), *(lines.line() for _ in range(more_lines))]
-    quotes = sum(part.count('"') for part in parts if '"' in part)
+def _whole_rows(lines: Lines, block: str) -> str:
+    """The block, continued so that it does not end inside a quoted cell."""
+    parts, quotes = [block], block.count('"') if '"' in block else 0
     for _ in range(1000):
         if quotes % 2 == 0:
             break
@@ -42,6 +43,7 @@ def _whole_rows(lines: Lines, characters: int, more_lines: int = 0) -> str:
 
 
 def _detect_separator(head: str) -> str:
+    head = _QUOTED_CELL.sub('"x"', head)
     lines = [line for line in head.split("\n")[:200] if line.strip(_SEPARATORS)][:24]
     sample = "\n".join(line[:400] for line in lines)
     found = [mark for mark in _SEPARATORS if 2 * sum(mark in line for line in lines) >= len(lines)]
@@ -60,7 +62,7 @@ class Delimited:
         self._file, self._encoding = file, encoding
         csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
         with open_lines(file, encoding) as lines:
-            head = _whole_rows(lines, 2**16, more_lines=40)
+            head = _whole_rows(lines, lines.head(2**16, more_lines=40))
         self._separator = _detect_separator(head)
         numbered = list(islice(self._rows(head, 0), SAMPLE_ROWS))
         rows = [row for _, row in numbered]
@@ -87,6 +89,12 @@ class Delimited:
                 if name != f"Unnamed: {at}" or any(sample.column(at).to_pylist())
             ]
         )
+        kept = set(self.table.sample.column_names)
+        self.table.left_out += [
+            f"column {name!r} (no name, and empty at first)"
+            for name in self._names
+            if name not in kept
+        ]
 
     def _rows(self, block: str, lines_before: int) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, with the number of the line that it ends on."""
@@ -131,7 +139,7 @@ class Delimited:
         with open_lines(self._file, self._encoding) as lines:
             for _ in range(before := self._skipped_lines):
                 lines.line()
-            while block := _whole_rows(lines, BLOCK_CHARACTERS):
+            while block := _whole_rows(lines, lines.block(BLOCK_CHARACTERS)):
                 table = None
                 if self._suits_arrow(block):
                     for kind in list(types):

@@ -9,6 +9,7 @@ from shardscore.storage.readers.roles import fold
 from shardscore.storage.readers.source import Request
 
 _MOST_TITLE_ROWS = 30
+_HEADER_WORDS = frozenset(["class", "category", "target", "labels"])
 
 
 class Header(NamedTuple):
@@ -50,8 +51,9 @@ def find_header(rows: list[list[str]], request: Request) -> Header:
             map(fold, rows[best])
         ):
             return Header(_names(rows[best], rows[best + 1 :]), True, best, best + 1)
-    if _numbers_the_columns(rows[start], rows[start + 1 :]):
-        return Header(_names(rows[start], rows[start + 1 :]), True, start, start + 1)
+    first, below = rows[start], rows[start + 1 :]
+    if _numbers_the_columns(first, below) or _has_header_word(first, below):
+        return Header(_names(first, below), True, start, start + 1)
     # With no header to mark the start, only words can be taken for a title.
     start = next(
         at for at, row in enumerate(rows) if at == start or any(map(is_numeric, filter(None, row)))
@@ -61,6 +63,14 @@ def find_header(rows: list[list[str]], request: Request) -> Header:
     )
     borrowed = _borrow_names(width, request.like)
     return Header(borrowed or [str(at) for at in range(width)], bool(borrowed), start, start)
+
+
+def _has_header_word(row: list[str], body: list[list[str]]) -> bool:
+    """Whether this is a header of years or wavelengths, such as `400,410,420,class`."""
+    return any(
+        fold(cell) in _HEADER_WORDS and not any(other[at : at + 1] == [cell] for other in body)
+        for at, cell in enumerate(row)
+    )
 
 
 def _numbers_the_columns(row: list[str], body: list[list[str]]) -> bool:

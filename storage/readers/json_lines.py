@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
+from shardscore.errors import InputError
 from shardscore.storage.readers.cells import NumberFormat, from_python
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.source import SAMPLE_ROWS, Problems
@@ -16,8 +17,12 @@ from shardscore.storage.readers.text import BLOCK_CHARACTERS, open_lines
 
 def json_table(file: InputFile, encoding: str, decimal: str | None) -> Table:
     with open_lines(file, encoding) as lines:
-        head = [lines.block(2**17), *(lines.line() for _ in range(20))]
-    sample, _ = _parse_lines("".join(head).split("\n")[:SAMPLE_ROWS], None)
+        head = lines.head(2**17, more_lines=20)
+    sample, _ = _parse_lines(head.split("\n")[:SAMPLE_ROWS], None)
+    if not sample.num_columns:
+        raise InputError(
+            f"The lines of {file.name} are not JSON objects. Write one whole object to a line."
+        )
     # Left to itself, Arrow would turn text that looks like a date into a timestamp.
     strings = pa.schema([field for field in sample.schema if field.type == pa.string()])
     options = pa.json.ParseOptions(explicit_schema=strings)

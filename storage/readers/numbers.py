@@ -21,7 +21,7 @@ _CLEAN = {
     point: str.maketrans({"\u2212": "-", **dict.fromkeys(",. '\u2019\xa0\u202f"), point: "."})
     for point in _PATTERNS
 }
-_DECORATED = re.compile(r"[-+($€£¥#<>=\"' ]*\d[\d., ]*([%€£)\"]| [^\W\d]{1,3})?")
+_DECORATED = re.compile(r"(?!\d+\.\d+\.\d)[-+($€£¥#<>=\"' ]*\d[\d., ]*([%€£)\"]| [^\W\d]{1,3})?")
 
 
 def parse_number(text: str, decimal: str) -> float | None:

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import takewhile
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +18,10 @@ from shardscore.storage.readers.numbers import is_missing, mostly_numeric
 from shardscore.storage.readers.source import MOST_COLUMNS, Request, check_width
 from shardscore.storage.readers.tables import Table
 
-_INDEX_NAME = re.compile(r"__index_level_\d+__|unnamed: 0(\.\d+)?|id")
+_INDEX_NAME = re.compile(r"__index_level_\d+__|unnamed: 0(\.\d+)?|id|index")
 _COUNTED_ROWS = 20
+# As in FER2013; too many to be one number in groups, a date or a telephone number.
+_SPACED_VECTOR = re.compile(r"\s*([-+.\deE]+\s+){8}[-+.\d]")
 
 
 def fold(name: str) -> str:
@@ -61,7 +64,10 @@ def choose_roles(table: Table, request: Request) -> Layout:
 
     def passed_through(names: Iterable[str], option: str) -> list[str]:
         if request.role == "test":
-            return [columns.require(name, f"Check {option}.") for name in names]
+            return [
+                columns.require(name, f"Check {option}, and that every file has it.")
+                for name in names
+            ]
         return [found for name in names if (found := columns.find(name)) is not None]
 
     ids, slices = passed_through(request.ids, "--id"), passed_through(request.slices, "--slice")
@@ -168,6 +174,8 @@ def _is_index(columns: _Columns, name: str) -> bool:
         return True
     if name == columns.names[0] and not name.strip():
         return True
+    if name in takewhile(lambda other: other.startswith("Unnamed: "), columns.names):
+        return True  # The levels of a pandas index.
     sample = columns.sample(name)
     if len(sample) < _COUNTED_ROWS or not (cells.is_number(sample.type) or sample.type == "string"):
         return False
@@ -188,15 +196,34 @@ def _cell_shape(columns: _Columns, name: str, expected: int | None) -> list[int]
         return images.usual_shape(encoded, f"Column {name!r} of {columns.table.name}")
     if sample.type == pa.string():
         first = [cell for cell in sample.slice(0, 24).to_pylist() if not is_missing(cell)]
-        if not any(cell.lstrip().startswith("[") for cell in first):
+        if not first or not (expected or mostly_numeric(first)):
+            first = [cell for cell in sample.to_pylist() if not is_missing(cell)]
+        if not (first or expected or columns.table.untyped):
+            return None
+        if not any(map(_is_vector, first[:24])):
             return [expected or 1] if expected or mostly_numeric(first) else None
         sample = cells.split_brackets(sample)
-    if not cells.is_list(sample.type):
+    if cells.is_spark_vector(sample.type):
+        inner, _, lengths = cells.spark_parts(sample)
+    elif cells.is_list(sample.type):
+        inner, lengths = cells.flatten_lists(sample)
+    else:
         return None
-    inner, lengths = cells.flatten_lists(sample)
     numeric = inner.type == pa.string() and mostly_numeric(inner.slice(0, 64).to_pylist())
     if not numeric and not cells.is_scalar(inner.type):
         return None
     if expected and (expected in lengths or not lengths.any()):
         return [expected]
-    return [int(np.bincount(lengths[lengths > 0]).argmax())] if lengths.any() else None
+    if (lengths > 0).any():
+        sizes, counts = np.unique(lengths[lengths > 0], return_counts=True)
+        return [int(sizes[counts.argmax()])]
+    if pa.types.is_floating(inner.type):
+        raise InputError(
+            f"Column {name!r} of {columns.table.name} is empty in its first {len(sample):,} rows, "
+            "so its length is not known. Remove those rows, or choose columns with --features."
+        )
+    return None
+
+
+def _is_vector(cell: str) -> bool:
+    return cell.lstrip().startswith("[") or bool(_SPACED_VECTOR.match(cell))

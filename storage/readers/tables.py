@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardscore.errors import InputError
+from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers.cells import NumberFormat, from_python
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.source import SAMPLE_ROWS, Problems
@@ -50,9 +52,22 @@ def _typed_table(
         if sum(map(len, parts)) >= 100:
             break
     sample = pa.Table.from_batches(parts, None if parts else schema).slice(0, SAMPLE_ROWS)
-    stored = json.loads((schema.metadata or {}).get(b"pandas", "{}")).get("index_columns", [])
-    indexes = [column for column in stored if isinstance(column, str)]
+    indexes = [column for column in _stored_index(schema) if isinstance(column, str)]
     return Table(name, sample, read, NumberFormat(name, decimal), index_columns=indexes)
+
+
+def _stored_index(schema: pa.Schema) -> list[Any]:
+    return list(json.loads((schema.metadata or {}).get(b"pandas", "{}")).get("index_columns", []))
+
+
+def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """pandas keeps an index of evenly spaced numbers in the metadata, not in a column."""
+    ranges = {
+        str(index["name"]): range(index["start"], index["stop"], index["step"])
+        for index in _stored_index(schema)
+        if isinstance(index, dict) and index["name"] not in (None, *schema.names)
+    }
+    return {name: values for name, values in ranges.items() if len(values) == rows}
 
 
 def is_table(data: Any) -> bool:
@@ -91,9 +106,13 @@ def _from_pandas(frame: Any) -> tuple[pa.Table, list[str]]:
 
     def convert(values: Any) -> pa.Array:
         try:
-            return pa.array(values, from_pandas=True)
+            column = pa.array(values, from_pandas=True)
         except (pa.ArrowException, TypeError, OverflowError):
             return from_python(values.tolist())
+        if isinstance(getattr(column.type, "value_type", column.type), pa.BaseExtensionType):
+            # Periods, intervals and UUIDs are known by their spelling, not by what Arrow stores.
+            return pa.array(values.astype("string"), from_pandas=True)
+        return column
 
     return pa.table([convert(values) for _, values in columns], [n for n, _ in columns]), indexes
 
@@ -103,10 +122,22 @@ def parquet_table(file: InputFile, decimal: str | None) -> Table:
         options = {"pre_buffer": False, "buffer_size": 2**16, "page_checksum_verification": True}
         with file.explained(), pq.ParquetFile(file.path, **options) as reader:
             wide = len(columns or ()) > 64  # Each batch has a fixed cost for each column.
-            yield from reader.iter_batches(rows * (2 if wide else 1), columns=columns)
+            done = 0
+            for batch in reader.iter_batches(rows * (2 if wide else 1), columns=columns):
+                for name, values in ranges.items():
+                    part = values[done : done + len(batch)]
+                    index = to_arrow(np.arange(part.start, part.stop, part.step))
+                    batch = batch.append_column(name, index)
+                done += len(batch)
+                yield batch
 
     with file.explained():
-        return _typed_table(file.name, pq.read_schema(file.path), batches, decimal)
+        with pq.ParquetFile(file.path) as footer:
+            schema = footer.schema_arrow
+            ranges = _named_ranges(schema, footer.metadata.num_rows)
+        table = _typed_table(file.name, schema, batches, decimal)
+    table.index_columns += ranges
+    return table
 
 
 def arrow_table(file: InputFile, decimal: str | None, *, stream: bool) -> Table:

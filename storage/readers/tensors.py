@@ -116,6 +116,12 @@ def _find_key(names: list[str], given: str | None, usual: tuple[str, ...], role:
 
 def read_labels(file: InputFile, request: Request) -> pa.Array:
     key = None
+    with file.open() as stream:
+        if not is_tensor(stream.read(8)):
+            raise InputError(
+                f"{file.name} is not a NumPy or IDX file. Save the labels with numpy.save, or make "
+                "them a column of the data and name it with --label."
+            )
     if file.is_npz():
         names = npz_names(file)
         key = _find_key(names, request.label, _LABEL_KEYS, request.role) or names[0]
@@ -127,6 +133,13 @@ def labels_from(values: Any, name: str) -> pa.Array:
     """Labels from an array, a list or a series: one for each row, or one-hot rows."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
+    if hasattr(values, "columns") and len(names := list(values.columns)) > 1:
+        # Sets with different classes have different dummy columns, so positions would not match.
+        return from_python(names).take(one_hot_labels(np.asarray(values), name))
+    if hasattr(values, "to_arrow") and not hasattr(values, "columns"):  # A Polars series.
+        return values.to_arrow()
+    if np.ma.is_masked(values):
+        values = values.tolist()
     if hasattr(values, "isna") and values.ndim == 1:  # pandas, whose missing values NumPy loses.
         values = values.astype(object).where(values.notna(), None).tolist()
     array = np.asarray(values, object if isinstance(values, list | tuple) else None)
@@ -170,6 +183,8 @@ def memory_source(name: str, data: Any, request: Request) -> Source:
     sparse = hasattr(data, "tocsr")
     try:
         array: Any = data.tocsr() if sparse else np.asarray(data)
+        if array.dtype == object and array.ndim == 1:  # A series of vectors.
+            array = np.asarray(array.tolist())
         if array.dtype == object:
             array = array.astype(np.float64)
         if np.ma.is_masked(data):

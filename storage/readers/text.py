@@ -19,7 +19,9 @@ def detect_encoding(file: InputFile) -> str:
         head = stream.read(2**20)
         if stream.read(1) and (end := head.rfind(b"\n")) > 0:
             head = head[: end + end % 2]  # Whole characters, in UTF-16 too.
-    match = charset_normalizer.from_bytes(head, cp_isolation=_EXCEL_ENCODINGS, threshold=99).best()
+    matches = charset_normalizer.from_bytes(head, cp_isolation=_EXCEL_ENCODINGS, threshold=99)
+    # The library ranks by likeness to prose, which can put mojibake above valid UTF-8.
+    match = min(matches, key=lambda found: _EXCEL_ENCODINGS.index(found.encoding), default=None)
     if match is None or "\0" in str(match):
         raise InputError(
             f"{file.name} is not Parquet, Arrow, NumPy, IDX or text in a usual encoding. "
@@ -43,6 +45,13 @@ class Lines:
 
     def block(self, characters: int) -> str:
         return self._stream.read(characters) + self.line()
+
+    def head(self, characters: int, more_lines: int) -> str:
+        """A block and some lines after it: at least two, and fewer the longer they are."""
+        parts = [self.block(characters), self.line(), self.line()]
+        while len(parts) <= more_lines and sum(map(len, parts)) < 2 * BLOCK_CHARACTERS:
+            parts.append(self.line())
+        return "".join(parts)
 
 
 @contextmanager
