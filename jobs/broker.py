@@ -70,8 +70,8 @@ def connect(url: str) -> Any:
         )
     except ValueError:
         raise InputError(
-            f"The broker {settings.redact(url)} is not a Redis URL. Write redis://HOST:PORT/DB or "
-            "rediss://..., with any punctuation in a password percent-encoded."
+            f"The broker {settings.redact_url(url)} is not a Redis URL. Write redis://HOST:PORT/DB "
+            "or rediss://..., with any punctuation in a password percent-encoded."
         ) from None
 
 
@@ -92,7 +92,7 @@ class Broker:
             if not isinstance(error, redis.RedisError) and "kombu" not in type(error).__module__:
                 raise
             raise BrokerError(
-                f"Cannot use Redis at {settings.redact(self.url)}: "
+                f"Cannot use Redis at {settings.redact_url(self.url)}: "
                 f"{settings.redact(str(error)).rstrip('.')}. Start it, or set --broker or "
                 "SHARDSCORE_BROKER. `shardscore run` needs no Redis."
             ) from None
@@ -202,6 +202,11 @@ class Broker:
         if any(m.store_id == self.store.id and m.most_workers for m in everyone):
             return None
         if others := sorted({m.store for m in everyone if m.store_id != self.store.id}):
+            if self.store.location in others:
+                return (
+                    f"No worker is alive on this {self.store.location}; they use another store at "
+                    "that path. Share the folder between hosts, or restart them if it is new."
+                )
             return (
                 f"No worker is alive on the store {self.store.location}; the workers on this "
                 f"broker use another store ({', '.join(others)}). Give both the same --store."

@@ -1,5 +1,6 @@
 """`gc`: removing old jobs, abandoned submits, and the shared files that no job uses."""
 
+import re
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -9,6 +10,8 @@ from shardscore.errors import StoreError
 from shardscore.jobs.job import GC_LOCK, GC_LOCK_SECONDS, Job, job_ids
 from shardscore.storage.store import Store
 
+_OURS = re.compile(r"arrays/[0-9a-f]{32}\.npy|models/[0-9a-f]{32}\.parquet|drafts/[0-9a-f]{16}")
+"""The store's folder may also hold files of the user's."""
 _SILENT_SECONDS = 24 * 3600  # After this long without a write, a submitter is taken to be dead.
 
 
@@ -59,7 +62,7 @@ def collect(store: Store, older_than_seconds: float, keep: set[str], *, dry_run:
         path: size
         for folder, least in (("arrays", 0), ("models", 0), ("drafts", 3600))
         for path, size, written in store.files(folder)
-        if now - written >= max(least, older_than_seconds)
+        if now - written >= max(least, older_than_seconds) and _OURS.fullmatch(path)
     }
     gone = {*removed.jobs, *removed.abandoned}
     kept = [Job(store, name) for name in names if name not in gone]

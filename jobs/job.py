@@ -201,10 +201,10 @@ class Job:
         return None
 
     def reopen(self) -> None:
-        """Let a stopped job go on, or one whose outputs are damaged. Finished shards are kept."""
+        """Let a stopped job go on, or one whose files are damaged. Finished shards are kept."""
         if (outcome := self.outcome()) is None:
             return
-        if outcome.state == "succeeded":
+        if outcome.state == "succeeded" and len(self.done_shards()) == self.manifest.test.shards:
             with suppress(DamagedFileError):
                 for name in outcome.checksums:
                     self.output(name)
@@ -212,12 +212,15 @@ class Job:
         for name in (REPORT, "report.html", PREDICTIONS, REJECTED, "outcome.json"):
             self.store.delete(self.path(name))
 
-    def status(self) -> dict[str, Any]:
+    def ending(self) -> Outcome | None:
+        """The outcome, or a failure if the one process that could record it is dead."""
         owner = self.owner()
         orphaned = owner is not None and owner.runs_it and owner.is_known_dead()
-        outcome = self.outcome()
-        if outcome is None and orphaned:
-            outcome = Outcome("failed", "The process that ran it has ended.")
+        lost = Outcome("failed", "The process that ran it has ended.") if orphaned else None
+        return self.outcome() or lost
+
+    def status(self) -> dict[str, Any]:
+        outcome = self.ending()
         try:
             total = self.manifest.test.shards
         except DamagedFileError as error:

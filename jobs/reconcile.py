@@ -151,7 +151,7 @@ def wait(
             raise TimeoutError(f"Job {job.id} is still unfinished after {timeout_seconds:g} s.")
         if now - checked >= 1:
             checked, note = now, None
-            if (status := job.status())["state"] == "failed":
+            if (status := Job.find(job.store, job.id).status())["state"] == "failed":
                 outcome = Outcome("failed", status["error"])
                 break
             try:

@@ -114,7 +114,7 @@ def read_results(job: Job) -> Iterator[tuple[pa.Table, Summary]]:
             table, about = read_table(job.store, job.result_path(index))
         except (DamagedFileError, FileNotFoundError):
             error = damaged(job.store, job.result_path(index))
-            raise LostResultError(str(error)) from None
+            raise LostResultError(f"{error} `shardscore resume {job.id}` mends it.") from None
         yield table, msgspec.convert(about, Summary, str_keys=True)
 
 

@@ -123,6 +123,8 @@ def resolve(store: Store, given: Mapping[str, Any]) -> tuple[JobSpec, Job | None
             if name in options and options[name] != inherited.get(name):
                 raise InputError(f"{flag(name)} cannot change the model of --model-from. Drop it.")
         options = inherited | options
+    elif "model" not in options and (unused := options.keys() & _FIT_OPTIONS):
+        raise InputError(f"{flag(min(unused))} is for softmax. Add --model softmax, or drop it.")
     return make_spec(options), earlier
 
 

@@ -140,7 +140,10 @@ class JobHandle:
 
     def status(self) -> dict[str, Any]:
         """`job_id`, `state`, `shards` (`total`, `done`), `error`, `seconds_left` and `note`."""
-        status = self._job.status() | {"seconds_left": None, "note": None}
+        status = Job.find(self._job.store, self.job_id).status() | {
+            "seconds_left": None,
+            "note": None,
+        }
         if status["state"] in ("queued", "running"):
             status["seconds_left"] = self._job.seconds_left()
             if self._job.is_active():
@@ -156,6 +159,7 @@ class JobHandle:
         if not self._job.has_ended():
             from shardscore.jobs.reconcile import Reconciler, wait
 
+            Job.find(self._job.store, self.job_id)
             wait(self._broker, self._job, progress, timeout, Reconciler(self._broker).everything)
         return _result(self._job, out)
 
@@ -179,8 +183,11 @@ class JobHandle:
 
         By default a submitted job goes back to the cluster, and one from `run` runs here.
         """
+        from shardscore.jobs.results import discard_damaged_results
+
         job, owner = self._job, self._job.owner()
         _ = job.manifest
+        discard_damaged_results(job)
         if cluster is None:
             cluster = workers is None and owner is not None and not owner.runs_it
         if cluster:
@@ -201,9 +208,9 @@ class JobHandle:
         return self
 
 
-def get_job(job_id: str, *, store: Location = None, broker: str | None = None) -> JobHandle:
-    """The job with this id, or the newest one for `latest`."""
-    return JobHandle(Job.find(open_store(store), job_id), broker)
+def get_job(job_id: Any, *, store: Location = None, broker: str | None = None) -> JobHandle:
+    """The job with this id or result, or the newest one for `latest`."""
+    return JobHandle(Job.find(open_store(store), getattr(job_id, "job_id", job_id)), broker)
 
 
 def list_jobs(*, store: Location = None) -> list[dict[str, Any]]:

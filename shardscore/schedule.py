@@ -1,5 +1,6 @@
 """Schedules from Python: the same operations as `shardscore schedule`."""
 
+import logging
 import os
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -9,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from shardscore.errors import InputError, JobFailedError
+from shardscore.errors import DamagedFileError, InputError, JobFailedError
 from shardscore.jobs.job import Job, new_job_id
 from shardscore.jobs.schedules import log
 from shardscore.jobs.schedules.advance import advance, fire
@@ -110,9 +111,14 @@ def _describe(schedule: Schedule) -> dict[str, Any]:
 
 
 def list_all(*, store: Location = None) -> list[dict[str, Any]]:
-    opened = open_store(store)
-    schedules = (Schedule(opened, name) for name in log.schedule_names(opened))
-    return [_describe(schedule) for schedule in schedules if schedule.definition]
+    opened, described = open_store(store), []
+    for name in log.schedule_names(opened):
+        try:
+            if (schedule := Schedule(opened, name)).definition:
+                described.append(_describe(schedule))
+        except DamagedFileError as error:
+            logging.getLogger(__name__).warning("%s", error)
+    return described
 
 
 def _unknown(store: Store, name: str) -> InputError:
@@ -155,7 +161,7 @@ def run_now(name: str, *, store: Location = None) -> str:
         if schedule.current:
             raise JobFailedError(
                 f"The last run of {name}, job {schedule.current.claim.job_id}, has not finished. "
-                "Wait for it or cancel it."
+                "Once `shardscore jobs` lists it, wait for it or cancel it."
             )
         now = datetime.now(UTC)
         return log.Claimed(now, job_id, schedule.definition.options_for(now, schedule.pinned), True)

@@ -43,6 +43,15 @@ def number(variable: str, default: float) -> float:
     return value
 
 
+def step_seconds() -> float:
+    return number("SHARDSCORE_STEP_SECONDS", 6 * 3600)
+
+
+def redact_url(url: str) -> str:
+    """A URL with its credentials hidden, however badly it is written."""
+    return redact(re.sub(r"^(\w+://)?.*@", r"\1***@", url, flags=re.DOTALL))
+
+
 def redact(text: str) -> str:
     """The text with the credentials in its URLs hidden."""
     return _QUERY_SECRET.sub(r"\1***", _USER_INFO.sub("***@", text))

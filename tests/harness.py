@@ -145,6 +145,7 @@ class Cluster:
 
     def __exit__(self, *_):
         for process in self._started:
+            send(family(process.pid) if process.poll() is None else [], signal.SIGKILL)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

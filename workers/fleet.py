@@ -6,6 +6,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 import psutil
 from redis import RedisError
 
+from shardscore import settings
 from shardscore.jobs.broker import Broker
 from shardscore.workers import machine
 
@@ -54,6 +56,11 @@ class Fleet:
         self._started = 0
         self._hold_until = 0.0
         self.deaths = 0
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix="shardscore-", ignore_cleanup_errors=True
+        )
+        # A bad setting stops the fleet here, not each worker as it starts.
+        machine.threads(), machine.memory_bytes(), settings.step_seconds()
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -90,9 +97,17 @@ class Fleet:
             "OPENBLAS_NUM_THREADS": "1",
             "C_FORCE_ROOT": "1",
             "PYTHONWARNINGS": "ignore",
+            "TMPDIR": self._scratch.name,
         }
         command = module_command("workers.node", str(os.getpid()))
-        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=2)
+        # In a session of its own, a signal to the fleet's process group does not end its step.
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         self._nodes.append(_Node(name, process, gpu))
 
     def kill(self) -> None:
@@ -108,3 +123,4 @@ class Fleet:
                     child.kill()
             node.process.wait()
         self.keep(0)
+        self._scratch.cleanup()

@@ -20,7 +20,9 @@ from celery.worker.consumer import Consumer
 from redis import RedisError
 
 from shardscore import settings
+from shardscore.errors import StoreError
 from shardscore.jobs.broker import GPU_QUEUE, QUEUES, Member
+from shardscore.jobs.job import FIT, Job
 from shardscore.workers import machine, tasks
 from shardscore.workers.fleet import DEVICE, NAME
 from shardscore.workers.logs import log_to_stderr
@@ -63,15 +65,32 @@ def _beat() -> None:
     broker.announce(member)
 
 
-def _keep_beating(supervisor: int) -> None:
-    orphaned = False
+def _end_unwanted_fit() -> None:
+    """A fit can take hours, so a cancelled job's is not waited for."""
+    for request in state.active_requests.copy():
+        job_id, _, step = request.id.partition(":")
+        if step == FIT and request.worker_pid and Job(tasks.broker().store, job_id).has_ended():
+            os.kill(request.worker_pid, signal.SIGKILL)
+
+
+def _keep_beating() -> None:
     while True:
-        if os.getppid() != supervisor and not orphaned:
-            orphaned = True
-            os.kill(os.getpid(), signal.SIGTERM)
-        with suppress(RedisError, RuntimeError):  # The latter if a request ends during the copy.
+        # RuntimeError if a request ends while they are copied.
+        with suppress(RedisError, RuntimeError, StoreError, ProcessLookupError):
             _beat()
+            _end_unwanted_fit()
         time.sleep(1)
+
+
+def _leave_with(supervisor: int) -> None:
+    """Finish the running step, if any, and then end: Celery may be stuck in starting up."""
+    while os.getppid() == supervisor:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(2)
+    while state.active_requests:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _release_lost_step(task_id: str, **_: Any) -> None:
@@ -97,10 +116,11 @@ def main() -> None:
         worker_enable_prefetch_count_reduction=False,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
-        task_time_limit=settings.number("SHARDSCORE_STEP_SECONDS", 6 * 3600),
+        task_time_limit=settings.step_seconds(),
     )
     app.set_current()
-    beating = threading.Thread(target=_keep_beating, args=(supervisor,), daemon=True)
+    beating = threading.Thread(target=_keep_beating, daemon=True)
+    threading.Thread(target=_leave_with, args=(supervisor,), daemon=True).start()
     signals.worker_ready.connect(lambda **_: beating.start(), weak=False)
     signals.task_failure.connect(_release_lost_step)
     on_gpu = os.environ[DEVICE] == "gpu"

@@ -7,7 +7,10 @@ import logging
 import subprocess
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+
+from redis import RedisError
 
 from shardscore.errors import StoreError
 from shardscore.jobs.broker import MOST_TRIES, Broker
@@ -88,9 +91,11 @@ class Scheduler:
 
     def stop(self) -> None:
         """Another supervisor, or the next one, takes over the runs that were being submitted."""
-        for process in list(self._submitters.values()):
+        for job_id, process in list(self._submitters.items()):
             process.kill()
             process.wait()
+            with suppress(RedisError):
+                self._broker.forget(job_id)  # This was not the input's fault.
 
 
 if __name__ == "__main__":

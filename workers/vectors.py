@@ -1,4 +1,4 @@
-"""Explicit SIMD for Numba kernels: 8 float64 or 16 float32 lanes, with + - * / and abs.
+"""Explicit SIMD for Numba kernels: 8 float64 or 16 32-bit lanes, with + - * / and abs.
 
 LLVM splits these into whatever registers the processor has. No operation is fused or reordered,
 so results are the same on every machine. Indexes count elements of the flattened array and are
@@ -131,10 +131,11 @@ def load1(builder: Any, kinds: Any, array: Any, index: Any) -> Any:
     return builder.extract_element(_read_doubles(builder, kinds[0].dtype, array, index, 1), I32(0))
 
 
-@instruction(lambda array, index: Vector(types.float32))
+@instruction(lambda array, index: Vector(array.dtype))
 def load16(builder: Any, kinds: Any, array: Any, index: Any) -> Any:
-    """Sixteen elements of a float32 array."""
-    return read(builder, array, index, ir.VectorType(ir.FloatType(), 16))
+    """Sixteen elements of a float32 or int32 array."""
+    element = I32 if kinds[0].dtype == types.int32 else ir.FloatType()
+    return read(builder, array, index, ir.VectorType(element, 16))
 
 
 @instruction(lambda array, index, vector: types.none)
@@ -155,7 +156,8 @@ def splat(builder: Any, kinds: Any, value: Any) -> Any:
 
 
 def _lesser(builder: Any, first: Any, second: Any) -> Any:
-    return builder.select(builder.fcmp_ordered("<", first, second), first, second)
+    compare = builder.icmp_signed if first.type.element == I32 else builder.fcmp_ordered
+    return builder.select(compare("<", first, second), first, second)
 
 
 @instruction(lambda first, second: first)
@@ -210,13 +212,20 @@ def lowest_bit(builder: Any, kinds: Any, bits: Any) -> Any:
     return builder.cttz(bits, ir.IntType(1)(1))
 
 
-@instruction(lambda vector, lane: vector)
-def without(builder: Any, kinds: Any, vector: Any, lane: Any) -> Any:
-    """The vector with infinity in one lane."""
-    lanes = vector.type.count
-    numbers = ir.VectorType(I32, lanes)(list(range(lanes)))
-    chosen = builder.icmp_signed("==", numbers, broadcast(builder, builder.trunc(lane, I32), lanes))
-    return builder.select(chosen, vector.type([float("inf")] * lanes), vector)
+@instruction(lambda vector: Vector(types.int32))
+def as_keys(builder: Any, kinds: Any, vector: Any) -> Any:
+    """Non-negative float32 lanes as integers in the same order, each ending in its lane."""
+    kind = ir.VectorType(I32, 16)
+    return builder.or_(
+        builder.and_(builder.bitcast(vector, kind), kind([-16] * 16)), kind(list(range(16)))
+    )
+
+
+@instruction(lambda keys, key: keys)
+def without(builder: Any, kinds: Any, keys: Any, key: Any) -> Any:
+    """The keys, with the greatest integer in the place of one."""
+    chosen = builder.icmp_signed("==", keys, broadcast(builder, key, 16))
+    return builder.select(chosen, keys.type([2**31 - 1] * 16), keys)
 
 
 @instruction(lambda array, index: types.none)

@@ -1,5 +1,6 @@
 """Putting outputs in a folder of the user's."""
 
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from shardscore.jobs.reports.page import history_page, report_page, stored_page
 from shardscore.jobs.weights import export_npz, read_weights
 from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
 from shardscore.storage.store import Store
+
+log = logging.getLogger(__name__)
 
 _FORMULA = r"^(\s*[=@]|[\t\r]|\s*[-+])"
 _NUMBER = r"^[-+]?[0-9]+\.?[0-9]*$"
@@ -53,6 +56,9 @@ def export(
             )
         if csv:
             _write_csv(folder / PREDICTIONS, folder / "predictions.csv", job.manifest.classes)
+        for name, written in (("model.npz", path), ("predictions.csv", csv)):
+            if not written and (folder / name).exists():
+                log.warning("%s is not from this job.", folder / name)
         if tensorboard:
             _write_tensorboard(report.get("training", {}), folder / "tensorboard" / job.id)
     return folder
@@ -105,9 +111,8 @@ def _write_tensorboard(training: dict[str, Any], folder: Path) -> None:
         {"objective": value} for value in training.get("iterations", ())
     ]
     if not steps:
-        raise InputError(
-            "Only a job that trained softmax has TensorBoard logs. Drop --tensorboard."
-        )
+        log.warning("Only a job that trained softmax has TensorBoard logs.")
+        return
     try:
         from tensorboard.summary import Writer
     except ImportError:

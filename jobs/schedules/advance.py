@@ -31,7 +31,7 @@ def ended(schedule: Schedule) -> Finished | None:
     if schedule.current is None:
         return None
     job = Job(schedule.store, schedule.current.claim.job_id)
-    if (outcome := job.outcome()) is None:
+    if (outcome := job.ending()) is None:
         return None
     if outcome.state != "succeeded":
         return Finished(outcome.state, outcome.error)

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from shardscore.errors import InputError
+from shardscore.errors import DamagedFileError, InputError
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.jobs.spec import Options
 from shardscore.storage.records import read_record, write_record
@@ -112,9 +112,14 @@ class Schedule:
         return f"schedules/{self.name}/{self.length:08}.json"
 
     def refresh(self) -> None:
-        while event := read_record(self.store, self._next_path(), Event):  # type: ignore[arg-type]
-            self._apply(event)
-            self.length += 1
+        try:
+            while event := read_record(self.store, self._next_path(), Event):  # type: ignore[arg-type]
+                self._apply(event)
+                self.length += 1
+        except DamagedFileError as error:
+            raise DamagedFileError(
+                f"{error} Restore it, or delete its folder and add the schedule again."
+            ) from None
 
     def append(self, event: Event) -> bool:
         """Add an event, unless another came first. Either way the state is then up to date."""

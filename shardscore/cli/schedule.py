@@ -69,7 +69,12 @@ def add(name: str, job_file: str | None, **options: Any) -> None:
         --test 'incoming/{date}/*.parquet' --baseline pinned --notify-env SLACK_URL
     """
     added = schedules.add(name, store=setting("store"), **merge_job_file(job_file, options))
-    show(added, "\n  ".join([f"Schedule {name} runs next at", *_next_times(added)]))
+    show(
+        added,
+        "\n  ".join(
+            [f"While `shardscore worker` is running, {name} fires next at", *_next_times(added)]
+        ),
+    )
 
 
 @schedule.command()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
@@ -66,8 +67,11 @@ class Destination:
         self = cls(*(options.pop(name) for name in ("out", "csv", "tensorboard")))
         if self.out is None and (self.csv or self.tensorboard):
             raise InputError("--csv and --tensorboard need a folder to write in. Give --out.")
-        if self.out and ("://" in self.out or os.path.isfile(self.out)):
-            raise InputError("--out must be a local folder.")
+        if self.out is not None:
+            folder = Path(self.out).expanduser().absolute()
+            nearest = next(filter(os.path.exists, (folder, *folder.parents)))
+            if "://" in self.out or not nearest.is_dir() or not os.access(nearest, os.W_OK):
+                raise InputError("--out must be a local folder that you can write in.")
         return self
 
     def deliver(self, result: Result) -> int:

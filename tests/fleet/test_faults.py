@@ -45,11 +45,31 @@ def test_kill_9(cluster, victim):
     assert_undisturbed(job)
 
 
-def test_a_killed_supervisor_leaves_no_workers_behind(cluster):
-    fleet = cluster.fleet(1)
-    processes = family(fleet.pid)
-    fleet.kill()
+@pytest.mark.parametrize("ready", [True, False])
+def test_a_killed_supervisor_leaves_no_workers_behind(cluster, ready):
+    fleet = cluster.fleet(int(ready), "--count", 1)
+    processes = until(lambda: family(fleet.pid)[1:])
+    fleet.kill(), cluster.stop_redis()
     until(lambda: not any(map(is_alive, processes)))
+
+
+def test_a_signal_to_the_whole_group_lets_the_step_finish(cluster):
+    fleet = cluster.fleet(1)
+    job, snag = cluster.submit_snagged(0, **JOB)
+    snag.wait()
+    os.killpg(fleet.pid, signal.SIGTERM)
+    until(lambda: "Stopping" in cluster.log())
+    snag.release()
+    assert fleet.wait(60) == 0
+    assert (results(job) / "000000.parquet").exists()
+
+
+def test_cancelling_a_fit_frees_its_worker(cluster):
+    cluster.fleet(1)
+    endless = cluster.submit(**JOB, model="softmax", solver="sgd", epochs=10**9, tolerance=0)
+    cluster.worker_on(endless, "fit")
+    endless.cancel()
+    assert_undisturbed(cluster.submit(**JOB))
 
 
 def test_a_frozen_worker_wakes_after_its_shard_was_redone(cluster):
@@ -180,13 +200,13 @@ def test_a_submitter_killed_after_sharding_loses_nothing(cluster, many_shards):
 
 
 @pytest.mark.parametrize("workers", [[], ["--workers", 2]])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_an_interrupted_run_cleans_up_and_resumes(cluster, many_shards, cli, workers, number):
     process = cluster.spawn([*COMMAND, "run", *many_shards, *workers])
     first = until(lambda: next(Path().glob(".shardscore/jobs/*/results/*"), None))
     processes, stored = family(process.pid), first.read_bytes()
-    os.killpg(process.pid, number) if number == signal.SIGINT else process.kill()
-    assert process.wait(60) == (1 if number == signal.SIGINT else -number)
+    os.killpg(process.pid, number)
+    assert process.wait(60) == (-number if number == signal.SIGKILL else 1)
     until(lambda: not any(map(is_alive, processes)))
     assert "Traceback" not in cluster.log()
     assert cli("status", "latest", "--json").json["state"] in ("cancelled", "failed")

@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -33,7 +34,7 @@ def test_submit_status_wait_and_report_as_commands(cluster, cli):
     assert worker["name"] in cli("workers").out
     fleet.send_signal(signal.SIGTERM)
     assert fleet.wait(60) == 0
-    assert len(cluster.log().splitlines()) <= 4
+    assert all(re.search("Fleet|Compiling|Stopping", line) for line in cluster.log().splitlines())
 
 
 def test_workers_join_a_running_job_and_leave_after_their_shard(cluster, cli):
@@ -93,6 +94,12 @@ def test_an_unreachable_broker_is_refused_without_showing_its_password(cli):
         printed = cli(*words, "--broker", url, code=2)
         assert "Cannot use Redis" in printed.err
         assert "hunter2" not in printed.err
+    for mistyped in (
+        url.removeprefix("redis://"),
+        url.replace("//", "/"),
+        url.replace("2@", "2 x@"),
+    ):
+        assert "hunter2" not in cli("workers", "--broker", mistyped, code=2).err
 
 
 def test_a_broker_with_a_password_and_tls(tmp_path):

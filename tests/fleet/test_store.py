@@ -40,12 +40,18 @@ def damage(request):
 
 @pytest.mark.parametrize(
     ("pattern", "steps", "model"),
-    [("jobs/*/results/*", 2, "knn"), ("models/*", 1, "softmax"), ("jobs/*/outcome.json", 5, "knn")],
+    [
+        ("jobs/*/results/*", 2, "knn"),
+        ("jobs/*/results/*", 5, "knn"),
+        ("models/*", 1, "softmax"),
+        ("jobs/*/outcome.json", 5, "knn"),
+    ],
 )
 def test_what_can_be_made_again_is(damage, pattern, steps, model):
     job = started(steps, model=model)
     damage(pattern)
     result = shardscore.get_job(job.id).resume().result()
+    assert shardscore.compare(result, result)["difference"] == 0
     assert result.predictions.equals(shardscore.run(**JOB, model=model, store="other").predictions)
 
 
@@ -105,6 +111,17 @@ def test_gc_keeps_what_is_young_or_in_use():
     assert shardscore.gc(timedelta(0)) == planned | {"dry_run": False}
     assert len(list(STORE.glob("arrays/*"))) == 2
     assert shardscore.get_job(running.id).resume().result().report["rows"]["scored"] == 400
+
+
+def test_gc_spares_the_users_own_files_and_a_removed_job_says_so():
+    job = shardscore.get_job(shardscore.run(**JOB, store="."), store=".")
+    for path in (mine := [Path("models/mine.parquet"), Path("arrays/mine.npy")]):
+        path.parent.mkdir(exist_ok=True), path.touch()
+    assert len(shardscore.gc(timedelta(0), store=".")["files"]) == 2
+    assert all(path.exists() for path in mine)
+    for call in (job.status, job.wait):
+        with pytest.raises(shardscore.InputError, match="no job"):
+            call()
 
 
 def test_gc_is_safe_beside_submits_of_the_same_training_set():

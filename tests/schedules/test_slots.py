@@ -7,6 +7,7 @@ import pytest
 
 import shardscore
 from shardscore import InputError, schedule
+from shardscore.jobs.job import Job, Owner
 from shardscore.jobs.schedules import advance, log
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.storage.store import open_store
@@ -78,6 +79,16 @@ def test_a_missing_input_fails_its_run_and_the_next_still_fires():
     failed = night(nightly, 2, wrong=None)
     assert (failed["state"], "2020-03-02.csv" in failed["reason"]) == ("failed", True)
     assert night(nightly, 3)["accuracy"] == 1
+
+
+def test_a_run_whose_only_process_died_does_not_hold_up_the_schedule(monkeypatch):
+    nightly = defined(test="train.csv", id=None)
+    advance.advance(nightly, START.replace(day=2))
+    advance.fire(nightly, job_id := nightly.current.claim.job_id)
+    Job(nightly.store, job_id).own(runs_it=True)
+    monkeypatch.setattr(Owner, "is_known_dead", lambda _: True)
+    advance.advance(nightly, START.replace(day=3))
+    assert [run["state"] for run in schedule.history("nightly")] == ["failed", "queued"]
 
 
 def test_the_date_is_the_slots_own_in_its_time_zone():

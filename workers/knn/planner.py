@@ -133,7 +133,8 @@ def _closest_pairs(columns: Array, moments: Array, count: int) -> tuple[Array, A
     loss = 2 * moments * gain * gain[:, None] + np.add.outer(size * size, size * size)
     loss = np.add.outer(size, size) - np.sqrt(np.maximum(loss, 0))
     np.fill_diagonal(loss, np.inf)
-    pairs, taken = [], np.zeros(len(size), np.float32)
+    pairs: list[tuple[float, int, int]] = []
+    taken = np.zeros(len(size), np.float32)
     for column in np.argsort(loss.min(axis=1)).tolist():
         if not taken[column] and len(pairs) < min(len(size) // 2, count * 1.3):
             partner = int((loss[column] + taken).argmin())

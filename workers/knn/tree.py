@@ -4,13 +4,13 @@ Rows are ordered by median splits, as in a k-d tree. Sixteen rows make a leaf an
 a parent, so one vector operation handles one feature of a whole leaf or of all a node's children.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscore.jobs.scores import Array
 from shardscore.workers import vectors as simd
-from shardscore.workers.compute import Resources, kernel
+from shardscore.workers.compute import Resources, inline, kernel
 from shardscore.workers.knn.exact import Nearest, Space, distance, offer, points_of
 from shardscore.workers.knn.flat import aligned
 from shardscore.workers.knn.frame import FLOOR, ROUNDING, Frame
@@ -62,7 +62,7 @@ class TreeScreen:
         _locate(self._tree, coordinates, order)
         order.sort()  # Neighbouring queries then find their leaves in the cache.
         done = np.empty(len(batch), np.bool_)
-        gaps = aligned((16, _FAN), np.float32)
+        gaps = aligned((16, _FAN), np.int32)
         _descend(
             *(self._space, self._tree, self._frame.gain, points, coordinates, norms, order),
             *(batch, nearest, budget, done, gaps),
@@ -187,6 +187,12 @@ def _locate(tree: Tree, coordinates: Array, keys: Array) -> None:
         keys[query] = (keys[query] << np.uint64(32)) | np.uint64(query)
 
 
+@inline
+def _last_key(distance: float) -> Any:
+    """The greatest key within a distance. Empty lanes, at infinity, are never within it."""
+    return simd.smallest(simd.as_keys(simd.splat(np.float32(min(distance, 3e38))))) | 15
+
+
 @kernel
 def _descend(
     space: Space,
@@ -211,7 +217,7 @@ def _descend(
         stretch, error = gain * _MARGIN, 4 * ROUNDING * norms[query] + FLOOR
         if space.squared:  # (a + b)² <= a² (1 + 2**-10) + b² (1 + 2**10)
             stretch, error = stretch * stretch, (error * error + 1e-300 * gain * gain) * 1100
-        bound, filled, work = np.float32(3e38), 0, 0
+        bound, filled, work = _last_key(np.inf), 0, 0
         depth, node = 0, 0
         while depth >= 0 and work <= budget:
             work += 1
@@ -228,15 +234,16 @@ def _descend(
                     low, high = simd.load16(tree.boxes, at), simd.load16(tree.boxes, at + _FAN)
                     gap = simd.maximum(simd.maximum(low - here, here - high), zero)
                     sums = sums + (gap * gap if space.squared else gap)
+            keys = simd.as_keys(sums)
             while depth >= 0:
-                if not simd.at_most(sums, bound):
+                least = simd.smallest(keys)
+                if least > bound:
                     depth -= 1
-                    sums, node = simd.load16(gaps, max(depth, 0) * _FAN), node // _FAN
+                    keys, node = simd.load16(gaps, max(depth, 0) * _FAN), node // _FAN
                     continue
-                lane = simd.lowest_bit(simd.at_most(sums, simd.smallest(sums)))
-                sums = simd.without(sums, lane)
+                lane, keys = least & 15, simd.without(keys, least)
                 if depth < leaf_depth:
-                    simd.store(gaps, depth * _FAN, sums)
+                    simd.store(gaps, depth * _FAN, keys)
                     depth, node = depth + 1, node * _FAN + lane
                     break
                 work += 1
@@ -245,5 +252,5 @@ def _descend(
                 filled = offer(nearest, batch[query], filled, row, value)
                 if filled > last:
                     reach = nearest.distances[batch[query], last] * stretch + error
-                    bound = np.float32(min(reach, 3e38))
+                    bound = _last_key(reach)
         done[query] = depth < 0
