@@ -105,7 +105,7 @@ def _say_once(message: str) -> None:
 class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, started: Any) -> None:
         if started.data["dispatcher"].py_func.__module__.startswith("shardscore."):
-            _say_once("Compiling kernels for this processor. This happens once.")
+            _say_once("Compiling kernels for this processor and kind of job. They are then cached.")
 
     def on_end(self, ended: Any) -> None:
         pass

@@ -6,7 +6,6 @@ import secrets
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,17 +47,14 @@ class _Node:
 
 
 class Fleet:
-    def __init__(self, broker: Broker, device: str) -> None:
+    def __init__(self, broker: Broker, device: str, **variables: str) -> None:
         self.name = f"{socket.gethostname()}-{secrets.token_hex(2)}"
-        self._broker, self._device = broker, device
+        self._broker, self._device, self._variables = broker, device, variables
         self.gpus = machine.usable_gpus(device)
         self._nodes: list[_Node] = []
         self._started = 0
         self._hold_until = 0.0
         self.deaths = 0
-        self._scratch = tempfile.TemporaryDirectory(
-            prefix="shardscore-", ignore_cleanup_errors=True
-        )
         # A bad setting stops the fleet here, not each worker as it starts.
         machine.threads(), machine.memory_bytes(), settings.step_seconds()
 
@@ -97,7 +93,7 @@ class Fleet:
             "OPENBLAS_NUM_THREADS": "1",
             "C_FORCE_ROOT": "1",
             "PYTHONWARNINGS": "ignore",
-            "TMPDIR": self._scratch.name,
+            **self._variables,
         }
         command = module_command("workers.node", str(os.getpid()))
         # In a session of its own, a signal to the fleet's process group does not end its step.
@@ -123,4 +119,3 @@ class Fleet:
                     child.kill()
             node.process.wait()
         self.keep(0)
-        self._scratch.cleanup()

@@ -22,7 +22,9 @@ class _Handler(logging.Handler):
 
 def log_to_stderr(*, timed: bool = True) -> None:
     handler = _Handler()
-    handler.setFormatter(_Formatter("%(asctime)s " * timed + "%(message)s", "%Y-%m-%d %H:%M:%S"))
+    erase = "\r\x1b[K" * sys.stderr.isatty()  # A worker's parent may be drawing a progress bar.
+    start = f"{erase}%(asctime)s " * timed
+    handler.setFormatter(_Formatter(f"{start}%(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler], level=logging.ERROR, force=True)
     logging.getLogger("shardscore").setLevel(logging.INFO)
     for noisy in ("celery.worker.consumer", "celery.pool", "multiprocessing", "kombu"):

@@ -72,7 +72,9 @@ def private_cluster(
         stack.callback(broker.redis.close)
         _until(broker.redis.ping, "redis-server did not start. Try running it by hand.", 10)
         _ = store.id
-        fleet = Fleet(broker, device)
+        # The workers are killed at the end, so they cannot remove their own temporary files.
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardscore-"))
+        fleet = Fleet(broker, device, TMPDIR=scratch)
         stack.callback(fleet.kill)
         fleet.keep(size)
 
