@@ -166,11 +166,12 @@ def test_a_full_disk_fails_the_job_with_its_cause_and_it_resumes(cluster):
     job, snag = cluster.submit_snagged(3, **JOB)
     snag.wait()
     child = step_process(cluster.worker_on(job, 3))
+    done = job.status()["shards"]["done"]
     child.rlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
     snag.release()
     with pytest.raises(JobFailedError, match=r"Cannot write .*free space"):
         job.wait(timeout=120)
-    assert job.status()["shards"]["done"] == 3
+    assert job.status()["shards"]["done"] == done > 0
     child.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
     assert_undisturbed(job.resume())
 

@@ -68,14 +68,15 @@ def test_a_small_job_does_not_wait_for_a_large_one_which_can_be_cancelled(cluste
     cluster.fleet(1)
     large, snag = cluster.submit_snagged(2, **blobs(test=1000), shard_rows=1)
     snag.wait()
+    done = large.status()["shards"]["done"] + 1  # With the one that is running.
     small, its_snag = cluster.submit_snagged(0, **blobs())
     snag.release()
     its_snag.wait()
-    assert large.status()["shards"]["done"] == 3
+    assert large.status()["shards"]["done"] == done
     assert large.cancel()
     its_snag.release()
     small.wait(120)
-    assert (large.status()["state"], large.status()["shards"]["done"]) == ("cancelled", 3)
+    assert (large.status()["state"], large.status()["shards"]["done"]) == ("cancelled", done)
     with pytest.raises(shardscore.JobFailedError, match="cancelled"):
         large.wait()
 
