@@ -30,10 +30,10 @@ def run_here(job: Job, device: str, progress: Progress) -> None:
 
     job.mark_started()
     for _ in range(_MOST_ROUNDS):
-        steps = job.next_steps()
-        done = total - len(steps) if steps[:1] != [FIT] else 0
-        for step in steps[:1]:
-            progress(step, total if step == REDUCE else done, total)
+        if not (steps := job.next_steps()):
+            return
+        done = {FIT: 0, REDUCE: total}.get(steps[0], total - len(steps))
+        progress(steps[0], done, total)
         # One shard is read or written while another is scored.
         for count, step in enumerate(map_ahead(execute, steps, 3), done + 1):
             if step.isdigit():

@@ -110,7 +110,7 @@ def _l1_sketches(frame: Frame, sample: Array) -> Iterator[Sketch]:
         yield _on_grid(frame, None, np.pad(sample, ((0, 0), (0, padded(features) - features))))
     if features > _MOST_GROUPED_FEATURES:
         return
-    groups, columns = np.arange(features), sample.T.copy()
+    groups, columns, means = np.arange(features), sample.T.copy(), sample.mean(axis=0)
     columns -= columns.mean(axis=1, keepdims=True)
     moments = columns @ columns.T
     while (width := len(columns) * 4 // 5 // 16 * 16) >= max(16, features / 32, len(columns) / 2):
@@ -123,7 +123,7 @@ def _l1_sketches(frame: Frame, sample: Array) -> Iterator[Sketch]:
         groups, columns, moments = numbers[groups], columns[others], moments[others][:, others]
         if width <= max(256, features / 3):
             members = np.eye(width, dtype=np.float32)[groups]
-            yield _on_grid(frame, members, columns.T + sample.mean(axis=0) @ members)
+            yield _on_grid(frame, members, columns.T + means @ members)
 
 
 def _closest_pairs(columns: Array, moments: Array, count: int) -> tuple[Array, Array]:
