@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import best, mnist, print_row
-from shardscore.workers import machine
-from shardscore.workers.compute import Resources
-from shardscore.workers.knn.model import KnnModel
-from shardscore.workers.tensorflow_runtime import on_device, tf
+from shardscore.workers.compute import machine
+from shardscore.workers.compute.resources import Resources
+from shardscore.workers.compute.tensorflow_runtime import on_device, tf
+from shardscore.workers.models.knn.search import NeighbourSearch
 
 DEVICE = sys.argv[1] if sys.argv[1:] else "cpu"
 RESOURCES = Resources(machine.threads(), machine.memory_bytes(), DEVICE)
@@ -50,10 +50,12 @@ if __name__ == "__main__":
     data = mnist()
     print_row("metric", "engine s", "baseline", "baseline s", "ratio")
     for metric, baseline, count in (("l2", bare_product, 10_000), ("l1", broadcast_and_sum, 256)):
-        options = {"classes": 10, "k": 5, "metric": metric, "resources": RESOURCES}
-        ours, theirs = (KnnModel(*data[:2], engine=e, **options) for e in ("tensorflow", "numba"))
+        options = {"k": 5, "metric": metric, "resources": RESOURCES}
+        ours, theirs = (
+            NeighbourSearch(data[0], engine=e, **options) for e in ("tensorflow", "numba")
+        )
         queries = data.test[:count]
-        np.testing.assert_equal(ours.neighbours(queries), theirs.neighbours(queries))
+        np.testing.assert_equal(ours.find(queries), theirs.find(queries))
         seconds = best(partial(ours.neighbours, queries))
         with on_device(RESOURCES):
             tensors = (tf.constant(values, tf.float32) for values in (data.train, queries))

@@ -15,8 +15,8 @@ import numpy as np
 
 import shardscore
 from benchmarks.common import Data, best, mnist, normal, print_row, timed
-from shardscore.jobs.broker import Broker
-from shardscore.jobs.reconcile import Reconciler
+from shardscore.jobs.dispatch.broker import Broker
+from shardscore.jobs.dispatch.reconcile import Reconciler
 from shardscore.storage.store import open_store
 from tests.harness import Cluster, blobs
 

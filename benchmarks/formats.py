@@ -24,7 +24,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from benchmarks.common import best, embeddings, mnist, print_row, table
-from shardscore.jobs.submit import submit
+from shardscore.jobs.submit.submit import submit
 from shardscore.storage.store import open_store
 
 Case = tuple[str, Callable[[str], Any], Callable[[str], Any]]

@@ -19,8 +19,8 @@ SUM_ERROR, TF32_ERROR = (FEATURES + 2) * 2.0**-24, 2 * 2.0**-10
 
 
 def export(folder: Path) -> None:
-    from shardscore.workers.knn.accelerated import program
-    from shardscore.workers.tensorflow_runtime import tf
+    from shardscore.workers.compute.tensorflow_runtime import tf
+    from shardscore.workers.models.knn.screens.accelerated import program
 
     folder.mkdir(parents=True, exist_ok=True)
     for metric in ("l2", "l1"):

@@ -17,7 +17,8 @@ from threadpoolctl import threadpool_limits
 
 import shardscore
 from benchmarks.common import Data, best, embeddings, mnist, print_row
-from shardscore.workers.knn import flat, index
+from shardscore.workers.models.knn import index
+from shardscore.workers.models.knn.screens import flat
 
 SPENT = Counter[str]()
 

@@ -22,12 +22,11 @@ from shardscore.errors import (
     StoreError,
 )
 from shardscore.jobs.manifest import Manifest
+from shardscore.jobs.step import FIT, REDUCE, Action, Step
 from shardscore.settings import redact
 from shardscore.storage.records import damaged, read_record, write_record
 from shardscore.storage.store import Store
 
-FIT, REDUCE = "fit", "reduce"
-"""The other steps are shards, each named by its number."""
 REPORT, PREDICTIONS, REJECTED = "report.json", "predictions.parquet", "rejected.parquet"
 GC_LOCK, GC_LOCK_SECONDS = "gc.lock", 60
 
@@ -85,10 +84,6 @@ def new_job_id() -> str:
 
 def job_ids(store: Store, folder: str = "jobs") -> list[str]:
     return [name for name in store.names(folder) if _ID.fullmatch(name)]
-
-
-def step_name(step: str) -> str:
-    return f"shard {step}" if step.isdigit() else f"the {step} step"
 
 
 class Job:
@@ -171,22 +166,29 @@ class Job:
     def has_ended(self) -> bool:
         return self.store.exists(self.path("outcome.json"))
 
-    def has(self, step: str) -> bool:
+    def has(self, step: Step) -> bool:
         if step == FIT:
             weights = self.manifest.model.weights_path
             return weights is None or self.store.exists(weights)
         return (
-            self.has_ended() if step == REDUCE else self.store.exists(self.result_path(int(step)))
+            self.has_ended() if step == REDUCE else self.store.exists(self.result_path(step.shard))
         )
 
-    def next_steps(self) -> list[str]:
+    def next_steps(self) -> list[Step]:
         """The steps that can run now: fit once, then score each shard, then reduce."""
         if self.has_ended():
             return []
         if not self.has(FIT):
             return [FIT]
         done = self.done_shards()
-        return [str(at) for at in range(self.manifest.test.shards) if at not in done] or [REDUCE]
+        return [
+            Step(Action.SCORE, at) for at in range(self.manifest.test.shards) if at not in done
+        ] or [REDUCE]
+
+    def progress(self) -> tuple[str, int, int]:
+        """What a `Progress` function is told."""
+        step = Step(Action.SCORE) if self.has(FIT) else FIT
+        return str(step), len(self.done_shards()), self.manifest.test.shards
 
     def finish(self, outcome: Outcome) -> bool:
         """End the job, unless it has ended already."""

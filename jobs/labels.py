@@ -10,11 +10,11 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 
+from shardscore.array_type import Array
 from shardscore.errors import InputError
-from shardscore.jobs.scores import Array
 from shardscore.storage.columns import common_type, label_text, to_numpy
-from shardscore.storage.layout import Label, Labels
-from shardscore.storage.readers.numbers import is_missing
+from shardscore.storage.readers.columns.numbers import is_missing
+from shardscore.storage.schema import Label, Labels
 
 MOST_CLASSES = 100_000
 WHOLE_NUMBER = r"0|-?[1-9][0-9]{0,17}"

@@ -3,7 +3,7 @@
 import msgspec
 
 from shardscore.jobs.spec import JobSpec
-from shardscore.storage.layout import Label, Labels, Layout, StoredArray
+from shardscore.storage.schema import Label, Labels, Layout, StoredArray
 
 
 class Rows(msgspec.Struct, frozen=True):

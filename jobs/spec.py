@@ -47,6 +47,18 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     features: Annotated[
         tuple[str, ...], _about("The feature columns. [default: all the rest]", "COLUMNS")
     ] = ()
+    ignore: Annotated[tuple[str, ...], _about("Columns to leave out.", "COLUMNS")] = ()
+    header: Annotated[
+        Literal["yes", "no"] | None, _about("Whether a text file's first row is a header.")
+    ] = None
+    accept: Annotated[
+        tuple[str, ...],
+        _about("Go on despite many-classes, unseen-labels, shape, or a doubted column.", "DOUBTS"),
+    ] = ()
+    image_size: Annotated[
+        Annotated[str, Meta(pattern=r"^[1-9]\d{0,4}x[1-9]\d{0,4}$")] | None,
+        _about("Resize every picture, as in 224x224. [default: a model's own size]", "HxW"),
+    ] = None
     decimal: Annotated[
         Literal[".", ","] | None, _about("The decimal mark, if a file leaves it in doubt.")
     ] = None
@@ -97,6 +109,9 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     train_rows: Annotated[Count | None, _about("Train on a sample of this size.", "N")] = None
     test_rows: Annotated[Count | None, _about("Score a sample of this size.", "N")] = None
+    class_weight: Annotated[
+        Literal["balanced"] | None, _about("Make each class count alike, in votes and in the loss.")
+    ] = None
     validation_rows: Annotated[Natural, _about("Training rows to hold out.", "N")] = 0
     seed: Annotated[Natural, _about("Seeds the samples and sgd.", "N")] = 0
     shard_rows: Annotated[
@@ -146,9 +161,17 @@ def _plain(name: str, value: Any) -> Any:
             return [part.strip() for part in value.split(",")]
         items = value if isinstance(value, list | tuple | range) else [value]
         items = [item.item() if hasattr(item, "item") else item for item in items]
-        return [str(item) for item in items] if name in ("id", "features", "slice") else items
+        return (
+            [str(item) for item in items]
+            if name in ("id", "features", "slice", "ignore", "accept")
+            else items
+        )
     if name == "max_rejected" and isinstance(value, str) and re.fullmatch(r"\d*\.\d+", value):
         return float(value)
+    if name == "header" and isinstance(value, bool):
+        return "yes" if value else "no"
+    if name == "image_size" and isinstance(value, int | list | tuple):
+        return "x".join(map(str, (value, value) if isinstance(value, int) else value))
     return str(value) if name == "label" else value
 
 

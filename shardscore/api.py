@@ -17,7 +17,7 @@ from shardscore.result import Result
 from shardscore.storage.store import Location, Store, open_store
 
 if TYPE_CHECKING:
-    from shardscore.jobs.broker import Broker
+    from shardscore.jobs.dispatch.broker import Broker
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def _quietly(step: str, done: int, total: int) -> None:
 
 
 def _broker(url: str | None, store: Store) -> "Broker":
-    from shardscore.jobs.broker import shared_broker
+    from shardscore.jobs.dispatch.broker import shared_broker
 
     return shared_broker(url, store)
 
@@ -37,17 +37,17 @@ def _executor(
     store: Store, workers: int | None, device: str
 ) -> Iterator[Callable[[Job, Progress], None]]:
     if workers is not None:
-        from shardscore.workers.private import private_cluster
+        from shardscore.workers.cluster.private_cluster import private_cluster
 
         with private_cluster(store, workers, device) as execute:
             yield execute
         return
-    from shardscore.workers.machine import usable_gpus
+    from shardscore.workers.compute.machine import usable_gpus
 
     chosen = "gpu" if usable_gpus(device) else "cpu"
 
     def here(job: Job, progress: Progress) -> None:
-        from shardscore.workers.local import run_here
+        from shardscore.workers.in_process import run_here
 
         run_here(job, chosen, progress)
 
@@ -71,7 +71,7 @@ def run(
     `train` and `test` are each a path, an Arrow table, a DataFrame, a `(features, labels)` pair or,
     for `test`, features alone. `options` are those of `shardscore run`, as in `k=[1, 5]`.
     """
-    from shardscore.jobs.submit import submit
+    from shardscore.jobs.submit.submit import submit
 
     opened, given = (
         open_store(store),
@@ -101,7 +101,7 @@ def submit(
     **options: Any,
 ) -> "JobHandle":
     """Shard the data and hand the job to the cluster. Takes the same data and options as `run`."""
-    from shardscore.jobs.submit import submit
+    from shardscore.jobs.submit.submit import submit
 
     opened, given = (
         open_store(store),
@@ -128,7 +128,7 @@ class JobHandle:
 
     def _enqueue(self) -> None:
         """A shortcut only: the job is in the store, where any fleet finds it within a second."""
-        from shardscore.jobs.reconcile import reconcile
+        from shardscore.jobs.dispatch.reconcile import reconcile
 
         try:
             with self._broker.explained():
@@ -147,7 +147,7 @@ class JobHandle:
         if status["state"] in ("queued", "running"):
             status["seconds_left"] = self._job.seconds_left()
             if self._job.is_active():
-                from shardscore.jobs.reconcile import cluster_view
+                from shardscore.jobs.dispatch.reconcile import cluster_view
 
                 status |= cluster_view(self._broker, self._job)
         return status
@@ -157,7 +157,7 @@ class JobHandle:
     ) -> Result:
         """Raises JobFailedError if the job does not succeed, or TimeoutError after `timeout` s."""
         if not self._job.has_ended():
-            from shardscore.jobs.reconcile import Reconciler, wait
+            from shardscore.jobs.dispatch.reconcile import Reconciler, wait
 
             Job.find(self._job.store, self.job_id)
             wait(self._broker, self._job, progress, timeout, Reconciler(self._broker).everything)
@@ -183,7 +183,7 @@ class JobHandle:
 
         By default a submitted job goes back to the cluster, and one from `run` runs here.
         """
-        from shardscore.jobs.results import discard_damaged_results
+        from shardscore.jobs.results.shard_result import discard_damaged_results
 
         job, owner = self._job, self._job.owner()
         _ = job.manifest
@@ -234,14 +234,14 @@ def list_workers(*, store: Location = None, broker: str | None = None) -> list[d
 
 def scale(workers: int, *, store: Location = None, broker: str | None = None) -> dict[str, int]:
     """Set the total number of workers, and return each running fleet's share."""
-    from shardscore.workers.supervisor import scale
+    from shardscore.workers.cluster.supervisor import scale
 
     return scale(_broker(broker, open_store(store)), workers)
 
 
 def compare(a: Any, b: Any, *, store: Location = None) -> dict[str, Any]:
     """How job B differs from job A. Each is a job id, a handle or a result."""
-    from shardscore.jobs.compare import compare
+    from shardscore.jobs.evaluate.compare import compare
 
     first, second = (getattr(x, "_job", None) or Job.find(open_store(store), x) for x in (a, b))
     for job in (first, second):

@@ -63,7 +63,7 @@ def apply(file: str | os.PathLike[str], *, store: Location = None) -> list[dict[
 
 
 def _definition(schedule: Schedule, given: dict[str, Any], folder: Path) -> Definition:
-    from shardscore.jobs.submit import rehearse, resolve
+    from shardscore.jobs.submit.submit import rehearse, resolve
 
     given = {key.replace("-", "_"): value for key, value in given.items()}
     own = {key: given.pop(key) for key in _OWN_KEYS if key in given}

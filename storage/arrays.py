@@ -12,8 +12,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardscore.errors import StoreError
-from shardscore.storage.layout import StoredArray
 from shardscore.storage.records import damaged
+from shardscore.storage.schema import StoredArray
 from shardscore.storage.store import Store
 
 _SPOOL_MEMORY_BYTES = 2**27

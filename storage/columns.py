@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardscore.storage.layout import Label, Labels
+from shardscore.storage.schema import Label, Labels
 
 
 def single_chunk(column: pa.Array | pa.ChunkedArray) -> pa.Array:

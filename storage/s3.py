@@ -11,10 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-import xxhash
-
 from shardscore import settings
 from shardscore.errors import InputError, StoreError
+from shardscore.storage.host_cache import cache_path, cached_file
 from shardscore.storage.store import Content, Store, write_content
 
 try:
@@ -108,23 +107,10 @@ class S3Store(Store):
                 file.write(chunk)
             file.flush()
 
-    def _cached(self, path: str) -> Path:
-        name = xxhash.xxh3_128_hexdigest(f"{self.location}/{path}".encode())
-        return settings.cache_folder("s3") / name
-
     def local_file(self, path: str) -> Path:
-        target = self._cached(path)
-        with suppress(FileNotFoundError):
-            os.utime(target)
-            return target
-        with self._explained("cache", path):
-            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=target.parent, prefix="draft") as draft:
-            self.download(path, draft.file)  # type: ignore[arg-type]
-            with suppress(FileExistsError):
-                os.link(draft.name, target)
-        _trim(target)
-        return target
+        copy = cached_file(f"{self.location}/{path}", lambda file: self.download(path, file))
+        assert copy
+        return copy
 
     def exists(self, path: str) -> bool:
         with suppress(FileNotFoundError), self._explained("read", path):
@@ -145,24 +131,10 @@ class S3Store(Store):
 
     def delete(self, path: str) -> None:
         with self._explained("delete", path), suppress(FileNotFoundError):
-            self._cached(path).unlink(missing_ok=True)
+            cache_path(f"{self.location}/{path}").unlink(missing_ok=True)
             self._bucket.delete(path)
 
     def delete_folder(self, folder: str) -> None:
         if paths := [path for path, _, _ in self.files(folder)]:
             with self._explained("delete", folder):
                 self._bucket.delete(paths)
-
-
-def _trim(newest: Path) -> None:
-    """Evict the least recently used files. A process that has one mapped keeps its pages."""
-    room = settings.number("SHARDSCORE_CACHE_GB", 20) * 1e9
-    stats = []
-    for path in newest.parent.iterdir():
-        with suppress(FileNotFoundError):
-            stats.append((path.stat(), path))
-    for stat, path in sorted(stats, key=lambda entry: -entry[0].st_mtime):
-        room -= stat.st_size
-        in_use = path == newest or stat.st_mtime > time.time() - 5
-        if room < 0 and not in_use:
-            path.unlink(missing_ok=True)

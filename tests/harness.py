@@ -19,8 +19,8 @@ import pytest
 import redis
 
 import shardscore
-from shardscore.jobs.broker import shared_broker
-from shardscore.jobs.submit import submit
+from shardscore.jobs.dispatch.broker import shared_broker
+from shardscore.jobs.submit.submit import submit
 from shardscore.storage.store import open_store
 
 ROOT = Path(__file__).resolve().parents[1]

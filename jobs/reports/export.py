@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 
 from shardscore.errors import InputError, ShardscoreError
 from shardscore.jobs.job import PREDICTIONS, REJECTED, REPORT, Job
-from shardscore.jobs.outputs import LIST_COLUMNS
+from shardscore.jobs.kinds.weights import export_npz, read_weights
 from shardscore.jobs.reports.page import history_page, report_page, stored_page
-from shardscore.jobs.weights import export_npz, read_weights
+from shardscore.jobs.results.outputs import LIST_COLUMNS
 from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
 from shardscore.storage.store import Store
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from shardscore.array_type import Array
 from shardscore.jobs.job import Job
 from shardscore.jobs.reports.charts import BAD, Axis, Chart
-from shardscore.jobs.results import prediction_column, true_classes
-from shardscore.jobs.scores import Array
+from shardscore.jobs.results.shard_result import prediction_column, true_classes
 from shardscore.storage.arrays import map_array
 from shardscore.storage.columns import to_numpy
 from shardscore.storage.shards import read_shard, read_table

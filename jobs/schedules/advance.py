@@ -67,7 +67,7 @@ def _due(schedule: Schedule, now: datetime, hold: str | None) -> Event | None:
 
 def fire(schedule: Schedule, job_id: str) -> None:
     """Submit a claimed run's job, reading its inputs now, or record why that cannot be done."""
-    from shardscore.jobs.submit import submit
+    from shardscore.jobs.submit.submit import submit
 
     try:
         submit(schedule.store, schedule.runs[job_id].claim.options, runs_it=False, job_id=job_id)

@@ -29,8 +29,8 @@ def worker(count: int | None, autoscale: str | None, device: str) -> None:
       shardscore worker --count 4
       shardscore worker --autoscale 0,8 --store s3://bucket/scores
     """
-    from shardscore.jobs.broker import Broker
-    from shardscore.workers.supervisor import Supervisor
+    from shardscore.jobs.dispatch.broker import Broker
+    from shardscore.workers.cluster.supervisor import Supervisor
 
     sizes = None if count is None else (count, count)
     if autoscale is not None:

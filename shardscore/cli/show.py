@@ -13,7 +13,8 @@ import msgspec
 
 from shardscore.cli.options import setting
 from shardscore.errors import InputError
-from shardscore.jobs.job import FIT, REDUCE, Progress
+from shardscore.jobs.job import Progress
+from shardscore.jobs.step import FIT, REDUCE, Step
 from shardscore.result import Result
 
 GATE_FAILED = 3
@@ -42,7 +43,7 @@ def progress_bar(first: str) -> Iterator[Progress]:
         task = bar.add_task(first, total=None, shards="")
 
         def update(step: str, done: int, total: int) -> None:
-            doing = {FIT: "Training", REDUCE: "Reducing"}.get(step, "Scoring")
+            doing = {FIT: "Training", REDUCE: "Reducing"}.get(Step.parse(step), "Scoring")
             bar.update(
                 task,
                 description=doing,

@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from shardscore.errors import InputError
-from shardscore.storage.readers import tables, tensors
-from shardscore.storage.readers.cells import label_values
+from shardscore.storage.readers.columns.cells import label_values
+from shardscore.storage.readers.columns.roles import fold
 from shardscore.storage.readers.files import InputFile, list_files
+from shardscore.storage.readers.formats import tables, tensors
 from shardscore.storage.readers.named import fetch_named, is_named
-from shardscore.storage.readers.roles import fold
 from shardscore.storage.readers.source import Batch, Request, Source
 from shardscore.storage.readers.tabular import table_source
 
@@ -82,7 +82,7 @@ def _file_source(file: InputFile, request: Request) -> Source | None:
 
 
 def _text_table(file: InputFile, request: Request) -> tables.Table:
-    from shardscore.storage.readers import delimited, json_lines, text
+    from shardscore.storage.readers.formats import delimited, json_lines, text
 
     encoding = request.encoding or text.detect_encoding(file)
     with text.open_lines(file, encoding) as lines:

@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardscore.errors import InputError
-from shardscore.storage.layout import Layout
+from shardscore.storage.readers.doubts import Doubt
+from shardscore.storage.schema import FileVersion, Layout
 
 MOST_FEATURES = 2**20
 MOST_COLUMNS = 100_000
@@ -37,6 +38,18 @@ class Request:
     like: Layout | None = None
     """The layout whose features this data must match."""
     separate_labels: bool = False
+    ignore: tuple[str, ...] = ()
+    header: bool | None = None
+    accept: tuple[str, ...] = ()
+    """The doubts that the user has waved through, by name or by column."""
+    image_size: tuple[int, int] | None = None
+    """The height and width to which every picture is resized."""
+    for_model: bool = False
+    """The rows go to a user's model or encoder, so one column of text may be the input."""
+    without_features: bool = False
+    """Only the label, id and slice columns are wanted. Batches then have a width of 0."""
+    labels_optional: bool = False
+    """A training set may lack labels, as for `neighbours`."""
 
 
 @dataclass
@@ -60,6 +73,10 @@ class Source:
     batches: Callable[[], Iterator[Batch]]
     borrowed: bool = False
     """Whether batches are views of arrays that the caller holds anyway."""
+    doubts: list[Doubt] = field(default_factory=list)
+    """What the user must settle before these rows are used. The caller asks, once, for them all."""
+    versions: list[FileVersion] = field(default_factory=list)
+    """The files that are read, as they were when they were listed. Empty for data in memory."""
 
 
 def batch_rows(width: int) -> int:

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardscore.storage.columns import texts, to_arrow
-from shardscore.storage.layout import Layout
-from shardscore.storage.readers import cells, images
-from shardscore.storage.readers.roles import choose_roles
+from shardscore.storage.readers.columns import cells, images
+from shardscore.storage.readers.columns.roles import choose_roles
+from shardscore.storage.readers.formats.tables import Table
 from shardscore.storage.readers.source import (
     Batch,
     Matrix,
@@ -19,7 +19,7 @@ from shardscore.storage.readers.source import (
     checked,
     narrow,
 )
-from shardscore.storage.readers.tables import Table
+from shardscore.storage.schema import Layout
 
 
 def table_source(table: Table, request: Request) -> Source:

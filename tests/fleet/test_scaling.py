@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardscore
-from shardscore.workers import machine
+from shardscore.workers.compute import machine
 from tests.harness import Cluster, blobs, command, free_port, until
 
 JOB = blobs() | {"shard_rows": 20}

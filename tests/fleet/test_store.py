@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import shardscore
-from shardscore.jobs.submit import submit
+from shardscore.jobs.submit.submit import submit
 from shardscore.storage.store import open_store
-from shardscore.workers.compute import Resources
-from shardscore.workers.steps import Runner
+from shardscore.workers.compute.resources import Resources
+from shardscore.workers.runner import Runner
 from tests.harness import blobs
 
 JOB = blobs() | {"shard_rows": 100}

@@ -12,7 +12,7 @@ import pytest
 
 import shardscore
 from shardscore import InputError
-from shardscore.storage.readers import text
+from shardscore.storage.readers.formats import text
 from tests.inputs.test_rows_and_columns import column, run
 
 FRAME = pd.DataFrame({"x": [0, 5, 9], "label": ["a", "b", "c"]})

@@ -10,7 +10,7 @@ import pytest
 
 import shardscore
 from shardscore import InputError, JobFailedError
-from shardscore.storage.readers import delimited
+from shardscore.storage.readers.formats import delimited
 
 TRAIN = "x,label\n0,a\n9,b\n"
 

@@ -11,9 +11,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.kernel_forms import KERNEL_FORMS
-from shardscore.workers.compute import Resources
-from shardscore.workers.knn import microkernel
-from shardscore.workers.knn.model import KnnModel
+from shardscore.workers.compute.resources import Resources
+from shardscore.workers.models.knn.screens import microkernel
+from shardscore.workers.models.knn.search import NeighbourSearch
 from tests import harness, oracle
 
 METRICS = ("l2", "l1", "cosine")
@@ -56,9 +56,9 @@ def make_rows(shape, rows, queries, features, seed):
 
 def check(values, rows, k, metric, scale="none", engine="numba", **resources):
     train, test = values[:rows], values[rows:]
-    options = {"classes": 1, "k": k, "metric": metric, "scale": scale, "engine": engine}
-    model = KnnModel(train, np.zeros(rows), resources=Resources(**resources), **options)
-    found, distances, _ = model.neighbours(test)
+    options = {"k": k, "metric": metric, "scale": scale, "engine": engine}
+    model = NeighbourSearch(train, resources=Resources(**resources), **options)
+    found, distances, _ = model.find(test)
     expected, expected_distances = oracle.neighbours(train, test, k, metric, scale)
     np.testing.assert_array_equal(found, expected)
     np.testing.assert_array_equal(distances, expected_distances)
@@ -126,8 +126,8 @@ def test_very_wide_rows_and_a_large_k():
 @pytest.fixture(params=["float32", "tf32"])
 def precision(request, monkeypatch):
     """Tensor cores, imitated by cutting each factor to 10 bits."""
-    from shardscore.workers.knn import accelerated
-    from shardscore.workers.tensorflow_runtime import tf
+    from shardscore.workers.compute.tensorflow_runtime import tf
+    from shardscore.workers.models.knn.screens import accelerated
 
     def cut(values):
         return tf.bitcast(tf.bitcast(values, tf.int32) & -(2**13), tf.float32)
@@ -162,8 +162,8 @@ def test_tensorflow_engine_widens_its_search_until_the_answer_is_proven(precisio
 
 
 def test_tensorflow_engine_takes_smaller_tiles_when_memory_runs_out(monkeypatch):
-    from shardscore.workers.knn import accelerated
-    from shardscore.workers.tensorflow_runtime import tf
+    from shardscore.workers.compute.tensorflow_runtime import tf
+    from shardscore.workers.models.knn.screens import accelerated
 
     tiles, program = [], accelerated.program
 

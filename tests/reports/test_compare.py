@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import shardscore
-from shardscore.jobs import statistics
+from shardscore.jobs.evaluate import statistics
 
 ROWS = 200
 

@@ -1,0 +1,1 @@
+"""Setting predictions against true labels: counts, metrics, comparisons and gates."""

@@ -1,0 +1,135 @@
+"""Softmax weights: as stored, and as the `.npz` that users bring and take away."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from shardscore.array_type import Array
+from shardscore.errors import InputError
+from shardscore.jobs.job import Job
+from shardscore.jobs.labels import LabelBook, in_order
+from shardscore.jobs.manifest import Model
+from shardscore.jobs.spec import JobSpec
+from shardscore.storage.columns import single_chunk, to_arrow, to_numpy
+from shardscore.storage.readers.files import InputFile, list_files
+from shardscore.storage.readers.formats.tensors import labels_from, npz_names, open_array
+from shardscore.storage.readers.source import LARGEST_VALUE
+from shardscore.storage.schema import Labels, Layout
+from shardscore.storage.shards import read_table, write_table
+from shardscore.storage.store import Store
+from shardscore.workers.models.softmax.recipe import Recipe
+
+_PARTS = ("weights", "bias", "fingerprints")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """logits = features @ weights + bias, on unscaled features: any scaling is folded in."""
+
+    weights: Array
+    bias: Array
+    fingerprints: Array
+    """Of the training rows, sorted; empty if they are not known."""
+    training: dict[str, Any]
+
+
+def fitted_path(model: Model, spec: JobSpec) -> str:
+    """Named for all that decides the weights, so that a second job reuses them."""
+    return _path(msgspec.json.encode((model.training, model.validation, recipe_of(spec).key())))
+
+
+def recipe_of(spec: JobSpec) -> Recipe:
+    return Recipe(**{name: getattr(spec, name) for name in Recipe.__struct_fields__})
+
+
+def _path(content: bytes) -> str:
+    return f"models/{xxhash.xxh3_128_hexdigest(content)}.parquet"
+
+
+def write_weights(store: Store, path: str, weights: Weights) -> None:
+    flat = {name: getattr(weights, name).reshape(-1) for name in _PARTS}
+    cells = {
+        name: pa.LargeListArray.from_arrays(to_arrow(np.array([0, len(part)])), to_arrow(part))
+        for name, part in flat.items()
+    }
+    write_table(store, path, pa.table(cells), weights.training)
+
+
+def read_weights(store: Store, path: str) -> Weights:
+    table, training = read_table(store, path)
+    weights, bias, prints = (to_numpy(single_chunk(table[name]).flatten()) for name in _PARTS)
+    return Weights(weights.reshape(-1, len(bias)), bias, prints, training)
+
+
+def export_npz(weights: Weights, model: Model) -> bytes:
+    arrays: dict[str, Any] = {"classes": np.array(model.classes.values)}
+    if model.layout.named:
+        arrays["feature_names"] = np.array([name for name, _ in model.layout.features])
+        arrays["feature_widths"] = np.array([width for _, width in model.layout.features])
+    content = io.BytesIO()
+    np.savez(content, weights=weights.weights, bias=weights.bias, **arrays)
+    return content.getvalue()
+
+
+def import_npz(job: Job, path: str) -> Model:
+    listing = list_files(path)
+    with listing.fetch(listing.paths[0]) as file:
+        arrays = _read_arrays(file)
+    weights, bias = _oriented(arrays, path)
+    book = LabelBook(path)
+    given = labels_from(arrays.get("classes", np.arange(len(bias))), f"classes in {path}")
+    codes, found = book.encode(given, untyped=False), book.labels()
+    if codes.tolist() != list(range(len(bias))):
+        raise InputError(f"{path} must have {len(bias)} distinct classes, one for each bias.")
+    classes = in_order(found.values)
+    places = {label: index for index, label in enumerate(found.values)}
+    order = [places[label] for label in classes]
+    layout = Layout(features=[("", len(weights))], named=False)
+    if (names := arrays.get("feature_names")) is not None:
+        widths = arrays.get("feature_widths", np.ones(names.size, int))
+        if widths.shape != (names.size,) or widths.sum() != len(weights):
+            raise InputError(f"feature_names in {path} must name its {len(weights)} features.")
+        layout = Layout(features=list(zip(map(str, names.flat), map(int, widths), strict=True)))
+    weights, bias = np.ascontiguousarray(weights[:, order]), bias[order]
+    stored = _path(f"{len(bias)}".encode() + weights.tobytes() + bias.tobytes())
+    job.pin(stored)
+    write_weights(job.store, stored, Weights(weights, bias, np.empty(0, np.uint64), {}))
+    return Model(layout=layout, classes=Labels(found.type, classes), weights_path=stored)
+
+
+def _read_arrays(file: InputFile) -> dict[str, Array]:
+    if not file.is_npz():
+        raise InputError(f"{file.name} is not an .npz file. Save the model with numpy.savez.")
+    arrays = {}
+    for name in npz_names(file):
+        with open_array(file, name) as array:
+            arrays[name.lower().rstrip("_")] = array.whole()
+    return arrays
+
+
+def _oriented(arrays: dict[str, Array], path: str) -> tuple[Array, Array]:
+    """(features, classes) weights and their bias, from Keras's or scikit-learn's conventions."""
+    key = next((name for name in ("weights", "kernel", "coef", "w") if name in arrays), None)
+    offsets = next((arrays[name] for name in ("bias", "intercept", "b") if name in arrays), None)
+    if key is None or offsets is None or {arrays[key].dtype.kind, offsets.dtype.kind} - set("iuf"):
+        raise InputError(
+            f"{path} holds {', '.join(arrays)}. It needs numeric arrays named weights (features by "
+            "classes) and bias, and may have classes."
+        )
+    weights, bias = np.atleast_2d(arrays[key]).astype(float), offsets.reshape(-1).astype(float)
+    if weights.shape[-1] != len(bias) or (key == "coef" and len(weights) == len(bias)):
+        weights = weights.T
+    if weights.ndim != 2 or weights.shape[1] != len(bias):
+        raise InputError(
+            f"{path} has {len(bias)} biases, which do not fit weights of {weights.shape}."
+        )
+    if not all((np.abs(part) <= LARGEST_VALUE).all() for part in (weights, bias)):
+        raise InputError(f"{path} has missing or infinite weights. Export the model again.")
+    if len(bias) == 1 and len(arrays.get("classes", (0, 1))) == 2:  # One logit: the second class's.
+        return np.pad(weights, ((0, 0), (1, 0))), np.pad(bias, (1, 0))
+    return weights, bias

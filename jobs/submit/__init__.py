@@ -1,0 +1,1 @@
+"""From a user's options and data to a job in the store."""

@@ -1,0 +1,71 @@
+"""Descriptions of data that manifests hold. Importing them loads neither NumPy nor Arrow."""
+
+import msgspec
+
+Label = bool | int | float | str
+
+
+class Layout(msgspec.Struct, frozen=True, kw_only=True):
+    """How a data set's columns were read."""
+
+    features: list[tuple[str, int]]
+    """The feature columns in order, each with the number of values in one of its cells."""
+    named: bool = True
+    """False for arrays and headerless files, whose features can only be matched by position."""
+    columns: list[str] = []
+    label: str | None = None
+    ids: list[str] = []
+    slices: list[str] = []
+    image_shape: list[int] | None = None
+    left_out: list[str] = []
+    text: bool = False
+    """Whether the one feature is a text. Batches then hold a (rows, 1) array of `str` objects."""
+
+    @property
+    def width(self) -> int:
+        return sum(width for _, width in self.features)
+
+    def describe(self, feature: int) -> str:
+        """Name a feature for a message."""
+        for name, width in self.features:
+            if feature < width:
+                return f"column {name!r}" if name else f"feature {feature}"
+            feature -= width
+        raise IndexError(feature)
+
+
+class FileVersion(msgspec.Struct, frozen=True):
+    """One of the user's files, with what tells whether it has changed."""
+
+    path: str
+    size: int
+    stamp: str
+    """Its time of writing, or its ETag."""
+
+
+class InputRange(msgspec.Struct, frozen=True, kw_only=True):
+    """Rows that lie together in the user's files, and that a worker can read by themselves."""
+
+    first_row: int
+    rows: int
+    files: list[FileVersion]
+    start: int = 0
+    stop: int = 0
+    """Where the rows lie in their file, in a unit that suits its format."""
+
+
+class Labels(msgspec.Struct, frozen=True):
+    """Distinct labels and their Arrow type."""
+
+    type: str
+    values: list[Label]
+
+
+class StoredArray(msgspec.Struct, frozen=True):
+    hash: str
+    dtype: str
+    shape: list[int]
+
+    @property
+    def path(self) -> str:
+        return f"arrays/{self.hash}.npy"

@@ -1,0 +1,1 @@
+"""The processes of a fleet: Celery workers and their supervisor."""

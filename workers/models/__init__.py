@@ -1,0 +1,1 @@
+"""Models take arrays and return arrays. They know nothing of jobs, files or settings."""

@@ -1,0 +1,35 @@
+"""The KNN classifier: a search, and a vote among the rows that it finds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.workers.compute.resources import Resources
+from shardscore.workers.models.knn.search import NeighbourSearch
+from shardscore.workers.models.knn.vote import VotingRules, vote
+from shardscore.workers.models.prediction import Prediction
+
+NO_DIRECTION = "a zero vector has no cosine distance"
+
+
+@dataclass(frozen=True)
+class KnnClassifier:
+    search: NeighbourSearch
+    labels: Array
+    """int32: each training row's class index."""
+    class_weights: Array
+    """float64: what a vote for each class counts for."""
+    rules: VotingRules
+    resources: Resources
+
+    def predict(self, features: Array, row_numbers: Array) -> Prediction:
+        rows, distances, directionless = self.search.find(features)
+        votes, winners = vote(
+            self.labels, self.class_weights, rows, distances, self.rules, self.resources
+        )
+        k = self.rules.variants[0][0]
+        columns = {f"prediction_{at}": winners[at] for at in range(1, len(winners))}
+        columns |= {"neighbours": rows[:, :k], "distances": distances[:, :k]}
+        columns["repeat"] = np.equal(distances[:, 0], 0)
+        return Prediction(votes, columns, dict.fromkeys(directionless.tolist(), NO_DIRECTION))

@@ -1,0 +1,1 @@
+"""Screens rule out training rows cheaply, so that few need an exact distance."""

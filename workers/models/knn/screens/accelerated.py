@@ -1,0 +1,174 @@
+"""The TensorFlow screen, for GPUs: one XLA program over fixed tiles of queries and training rows.
+
+The program returns each query's lowest scores in a tile (see `candidates` for the score), and the
+host measures those rows exactly. The answer is proven when, in every tile, even the last score
+returned is past the query's bound. Other queries go round again with a wider return.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.workers.compute.resources import Resources
+from shardscore.workers.compute.tensorflow_runtime import on_device, tf
+from shardscore.workers.models.knn.exact import Nearest, Space, points_of
+from shardscore.workers.models.knn.screens.candidates import (
+    BOUND,
+    Candidates,
+    make_probes,
+    row_terms,
+    settle,
+)
+from shardscore.workers.models.knn.screens.frame import SLACK, Frame
+from shardscore.workers.models.knn.screens.sketch import Sketch, padded
+
+TF32_ROUNDING = 2.0**-10
+"""Tensor cores keep 10 bits of each factor. This allows for truncating as well as rounding."""
+
+_GROUP = 16
+_WIDENING = (1, 8)
+_TILE_SHAPES = {"gpu": (1024, 2**16), "cpu": (256, 2**14)}
+_NEVER = 1e38  # The score of the rows that pad the last tile.
+
+
+def multiply(queries: Any, rows: Any) -> Any:
+    return tf.matmul(queries, rows)
+
+
+def input_rounding(device: str) -> float:
+    return TF32_ROUNDING if device == "gpu" else 0.0
+
+
+@cache
+def program(squared: bool, returned: int) -> Any:
+    """(queries, lean, rows, base, error) -> each query's lowest scores, and their columns."""
+
+    def screen(queries: Any, lean: Any, rows: Any, base: Any, error: Any) -> Any:
+        if squared:
+            scores = base - lean[:, None] * error - 2 * multiply(queries, rows)
+        else:
+            scores = base - error + _l1_distances(queries, rows)
+        # The lowest scores all lie in the groups with the lowest minima, so two short selections
+        # replace one over the whole tile.
+        count, groups = scores.shape[0], scores.shape[1] // _GROUP
+        minima = tf.reduce_min(tf.reshape(scores, (count, _GROUP, groups)), 1)
+        best = tf.math.top_k(-minima, min(returned, groups)).indices
+        columns = tf.reshape(best[:, :, None] + tf.range(_GROUP) * groups, (count, -1))
+        lowest, places = tf.math.top_k(-tf.gather(scores, columns, batch_dims=1), returned)
+        return -lowest, tf.gather(columns, places, batch_dims=1)
+
+    return tf.function(screen, jit_compile=True, autograph=False)
+
+
+def _l1_distances(queries: Any, rows: Any) -> Any:
+    """A loop over groups of features, each fused into one pass over the queries-by-rows sums."""
+    step = _l1_step(queries.shape[1])
+
+    def add(first: Any, sums: Any) -> Any:
+        ours, theirs = (
+            tf.slice(queries, (0, first), (-1, step)),
+            tf.slice(rows, (first, 0), (step, -1)),
+        )
+        return first + step, sums + tf.add_n(
+            [abs(ours[:, i, None] - theirs[i]) for i in range(step)]
+        )
+
+    start = 0, tf.zeros((queries.shape[0], rows.shape[1]))
+    return tf.while_loop(lambda first, _: first < queries.shape[1], add, start)[1]
+
+
+def _l1_step(features: int) -> int:
+    return min(16, features)
+
+
+class TensorFlowScreen:
+    def __init__(self, space: Space, frame: Frame, rows: Array, resources: Resources) -> None:
+        self._space, self._rows, self._resources = space, rows, resources
+        self._sketch = Sketch.floats(frame, input_rounding(resources.device))
+        features = space.data.shape[1]
+        self._width = padded(features, 8 if space.squared else _l1_step(features))
+        self._query_rows, most = _TILE_SHAPES[resources.device]
+        room = resources.memory_bytes // 8
+        self._tile_rows = min(most, max(256, room // (4 * (self._width + 3 * self._query_rows))))
+        self._resident = len(rows) * self._width * 4 <= resources.memory_bytes // 2
+        self._tiles: dict[int, tuple[Any, ...]] = {}
+
+    def search(self, queries: Space, chosen: Array, nearest: Nearest) -> Array:
+        """Fill in `nearest` for the chosen queries, and return those left unproven."""
+        for factor in _WIDENING:
+            returned = factor * padded(nearest.rows.shape[1] * 5 // 4 + 6, 8)
+            most = max(1, 2**22 // (returned * self._query_rows)) * self._query_rows
+            most = min(most, max(self._query_rows, 2**23 // self._width))
+            parts = [chosen[start : start + most] for start in range(0, len(chosen), most)]
+            left = [self._within_memory(queries, part, nearest, returned) for part in parts]
+            chosen = np.concatenate([chosen[:0], *left])
+        return chosen
+
+    def _within_memory(
+        self, queries: Space, batch: Array, nearest: Nearest, returned: int
+    ) -> Array:
+        while True:
+            try:
+                with on_device(self._resources):
+                    return self._search(queries, batch, nearest, returned)
+            except (tf.errors.ResourceExhaustedError, tf.errors.InternalError):
+                # A failed copy to the device is reported as an internal error.
+                if self._tile_rows <= 256:
+                    raise
+                self._resident &= self._tile_rows > 2**13
+                self._tile_rows, self._tiles = self._tile_rows // 2, {}
+
+    def _search(self, queries: Space, batch: Array, nearest: Nearest, returned: int) -> Array:
+        count, k, step = len(batch), nearest.rows.shape[1], self._query_rows
+        tiles = -(-len(self._rows) // self._tile_rows)
+        size = padded(-(-len(self._rows) // tiles), 8 * _GROUP)
+        returned = min(returned, size)
+        screen = program(self._space.squared, returned)
+        probes = make_probes(self._sketch, points_of(queries, batch), np.full(count, np.inf))
+        values = self._padded(probes.codes[:count], padded(count, step))
+        lean = np.resize(2 * (1 + SLACK) * probes.lean * np.sqrt(probes.square), len(values))
+        inputs = [
+            (tf.constant(values[at : at + step]), tf.constant(lean[at : at + step], tf.float32))
+            for at in range(0, count, step)
+        ]
+        best, unseen = Nearest.empty(count, k), np.full(count, np.inf)
+        for start in range(0, len(self._rows), size):
+            rows, tile = self._rows[start : start + size], self._tile(start, size)
+            outputs = [screen(*part, *tile) for part in inputs]
+            scores, columns = (np.concatenate(part)[:count] for part in zip(*outputs, strict=True))
+            if returned < len(rows):
+                unseen = np.minimum(unseen, scores[:, -1])
+            found = Candidates(
+                np.full(count, min(returned, len(rows)), np.int32),
+                scores,
+                np.zeros_like(scores),
+                rows.take(columns, mode="clip"),
+            )
+            settle(self._space, probes, found, best, k, len(self._rows))
+        nearest.distances[batch], nearest.rows[batch] = best
+        proven = (unseen > probes.terms[:count, BOUND]) | (unseen == np.inf)
+        return np.asarray(batch[~proven])
+
+    def _padded(self, codes: Array, rows: int) -> Array:
+        values = codes.view(np.float32)
+        return np.pad(values, ((0, rows - len(values)), (0, self._width - values.shape[1])))
+
+    def _tile(self, start: int, size: int) -> tuple[Any, ...]:
+        if start in self._tiles:
+            return self._tiles[start]
+        rows = self._rows[start : start + size]
+        values, terms = np.zeros((self._width, size), np.float32), np.zeros((3, size), np.float32)
+        terms[1] = _NEVER
+
+        def fill(part: slice) -> None:
+            encoded = self._sketch.encode(points_of(self._space, rows[part]))
+            values[:, part] = self._padded(encoded.codes, len(encoded.codes)).T
+            terms[:, part] = row_terms(encoded, self._space.squared)
+
+        self._resources.map(fill, self._resources.batches(len(rows), max(16, 2**17 // self._width)))
+        tile = tuple(tf.identity(part) for part in (values, terms[1], terms[2]))
+        if self._resident:
+            self._tiles[start] = tile
+        return tile

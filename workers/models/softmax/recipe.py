@@ -1,0 +1,23 @@
+"""All that decides softmax weights, besides the data. Importing this loads no numerical library."""
+
+import msgspec
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields are the job options of the same names."""
+
+    scaling: str = "range"
+    solver: str = "lbfgs"
+    c: tuple[float, ...] = (1.0,)
+    epochs: int = 15
+    batch_size: int = 100
+    learning_rate: float = 0.5
+    tolerance: float = 1e-4
+    seed: int = 0
+    class_weight: str | None = None
+
+    def key(self) -> tuple[object, ...]:
+        """Equal for two recipes that make the same weights. Stored weights are named for it."""
+        sgd = (self.epochs, self.batch_size, self.learning_rate, self.tolerance, self.seed)
+        lbfgs = (self.c, self.seed if len(self.c) > 1 else 0)
+        return self.scaling, self.class_weight, self.solver, sgd if self.solver == "sgd" else lbfgs
