@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.common import mnist, print_row, table
 from shardscore.jobs.job import Job
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 from tests.harness import COMMAND, Cluster
 
 PEER = """

@@ -17,7 +17,7 @@ import shardscore
 from benchmarks.common import Data, best, mnist, normal, print_row, timed
 from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.dispatch.reconcile import Reconciler
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 from tests.harness import Cluster, blobs
 
 CORES = sorted(os.sched_getaffinity(0))[:2]

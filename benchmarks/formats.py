@@ -25,7 +25,7 @@ from PIL import Image
 
 from benchmarks.common import best, embeddings, mnist, print_row, table
 from shardscore.jobs.submit.submit import submit
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 
 Case = tuple[str, Callable[[str], Any], Callable[[str], Any]]
 """A file's name, what writes it, and its library's reader."""

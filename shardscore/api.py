@@ -14,7 +14,8 @@ from shardscore.errors import BrokerError
 from shardscore.jobs.job import Job, Outcome, Progress, job_ids, stopping_on_error
 from shardscore.jobs.spec import merge_job_file
 from shardscore.result import Result
-from shardscore.storage.store import Location, Store, open_store
+from shardscore.storage import open_store
+from shardscore.storage.store import Location, Store
 
 if TYPE_CHECKING:
     from shardscore.jobs.dispatch.broker import Broker

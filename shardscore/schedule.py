@@ -18,7 +18,8 @@ from shardscore.jobs.schedules.definition import Definition
 from shardscore.jobs.schedules.history import history_rows
 from shardscore.jobs.schedules.log import Schedule
 from shardscore.jobs.spec import clean_options, read_toml, with_absolute_paths
-from shardscore.storage.store import Location, Store, open_store
+from shardscore.storage import open_store
+from shardscore.storage.store import Location, Store
 
 __all__ = ["accept", "add", "apply", "history", "list_all", "pause", "remove", "resume", "run_now"]
 

@@ -4,10 +4,9 @@ import os
 import random
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -59,15 +58,14 @@ class S3Store(Store):
                 "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
             ) from None
 
-    @cached_property
-    def id(self) -> str:
+    def mark_current_format(self) -> None:
         self.create("probe", b"probe")
         if self.create("probe", b"probe"):
             raise StoreError(
                 f"{self.location} overwrites files despite If-None-Match, so rows could be counted "
                 "twice. Use a server with conditional writes, or a shared folder."
             )
-        return super().id
+        super().mark_current_format()
 
     def create(self, path: str, content: Content) -> bool:
         with self._explained("write", path):
@@ -85,6 +83,12 @@ class S3Store(Store):
                     return False
                 self._bucket.put(path, file, chunk_size=max(2**23, size // 9000))
                 return True
+
+    def replace(self, path: str, content: Content) -> None:
+        with self._explained("write", path), tempfile.TemporaryFile() as file:
+            write_content(content, file)
+            file.seek(0)
+            self._bucket.put(path, file)
 
     def _put_if_absent(self, path: str, content: bytes) -> bool:
         for _ in range(8):
@@ -107,10 +111,14 @@ class S3Store(Store):
                 file.write(chunk)
             file.flush()
 
-    def local_file(self, path: str) -> Path:
-        copy = cached_file(f"{self.location}/{path}", lambda file: self.download(path, file))
-        assert copy
-        return copy
+    def local_file(self, path: str, is_good: Callable[[Path], bool] = lambda _: True) -> Path:
+        for _ in range(2):
+            copy = cached_file(f"{self.location}/{path}", lambda file: self.download(path, file))
+            assert copy
+            if is_good(copy):
+                return copy
+            copy.unlink(missing_ok=True)
+        raise self.damaged(path)
 
     def exists(self, path: str) -> bool:
         with suppress(FileNotFoundError), self._explained("read", path):

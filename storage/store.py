@@ -1,25 +1,28 @@
-"""The store: a folder or bucket of immutable files, whose one write is create-if-absent."""
+"""What every store offers: whole files, published atomically, where the first writer wins."""
 
 import os
 import secrets
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
-from shardscore.errors import DamagedFileError, InputError, StoreError
-from shardscore.settings import redact, store_location
+from shardscore.errors import DamagedFileError, StoreError
 
-FORMAT = 1
+FORMAT = 2
 
 Location = str | os.PathLike[str] | None
 Content = bytes | memoryview | Callable[[BinaryIO], object]
 """A file's bytes, or a function that writes them."""
+
+_IDENTITY_PATH = "store.json"
+
+
+class StoreUnavailableError(StoreError):
+    """The store does not answer, or says that it is overloaded. Trying again later may help."""
 
 
 class _Identity(msgspec.Struct):
@@ -28,7 +31,10 @@ class _Identity(msgspec.Struct):
 
 
 class Store(ABC):
-    """Paths are relative and use `/`. Reading a missing file raises FileNotFoundError."""
+    """Paths are relative and use `/`. Reading a missing file raises FileNotFoundError.
+
+    Every method sees what any host wrote or deleted before the call began.
+    """
 
     location: str
 
@@ -37,11 +43,19 @@ class Store(ABC):
         """Publish a whole file, or nothing. Return False if another writer came first."""
 
     @abstractmethod
+    def replace(self, path: str, content: Content) -> None:
+        """Publish a whole file over any that is there. Readers see the old one or the new one."""
+
+    @abstractmethod
     def read(self, path: str) -> bytes: ...
 
     @abstractmethod
-    def local_file(self, path: str) -> Path:
-        """A path on this machine that holds the file, for mapping or streaming."""
+    def local_file(self, path: str, is_good: Callable[[Path], bool] = lambda _: True) -> Path:
+        """A path on this machine that holds the file's present version, for mapping or streaming.
+
+        A cached copy that fails `is_good` is fetched again, so DamagedFileError means that the
+        store's own file fails it.
+        """
 
     @abstractmethod
     def exists(self, path: str) -> bool: ...
@@ -61,27 +75,49 @@ class Store(ABC):
     @abstractmethod
     def delete_folder(self, folder: str) -> None: ...
 
+    def damaged(self, path: str, how: str = "truncated or altered") -> DamagedFileError:
+        return DamagedFileError(f"{self.location}/{path} is damaged: it is {how}.")
+
     def check_format(self) -> None:
-        if self.exists("store.json"):
-            self._identity()
+        """Refuse a store that a newer release has written to."""
+        self._read_identity()
+
+    @property
+    def format(self) -> int:
+        """The format that the store is marked with, or the current one if there is no store yet."""
+        identity = self._read_identity()
+        return identity.format if identity else FORMAT
 
     @cached_property
     def id(self) -> str:
-        """The store's identity. The first use of a location makes it a store."""
-        if not self.exists("store.json"):
-            self.create("store.json", msgspec.json.encode(_Identity(FORMAT, secrets.token_hex(6))))
-        return self._identity().id
+        """The store's identity. Asking for it writes only where there is no store yet."""
+        while not (identity := self._read_identity()):
+            self.mark_current_format()
+        return identity.id
 
-    def _identity(self) -> _Identity:
+    def mark_current_format(self) -> None:
+        """Create the store, or mark an older one as current. Rivals all end with the same id."""
+        identity = self._read_identity()
+        if identity is None:
+            new = _Identity(FORMAT, secrets.token_hex(6))
+            if self.create(_IDENTITY_PATH, msgspec.json.encode(new)):
+                return
+            identity = self._read_identity()
+        if identity and identity.format < FORMAT:
+            self.replace(_IDENTITY_PATH, msgspec.json.encode(_Identity(FORMAT, identity.id)))
+
+    def _read_identity(self) -> _Identity | None:
         try:
-            fields = msgspec.json.decode(self.read("store.json"), type=dict)
+            fields = msgspec.json.decode(self.read(_IDENTITY_PATH), type=dict)
             if isinstance(fields.get("format"), int):
                 require_format(fields["format"], f"The store {self.location}")
             return msgspec.convert(fields, _Identity)
+        except FileNotFoundError:
+            return None
         except msgspec.MsgspecError as error:
             raise DamagedFileError(
-                f"{self.location}/store.json is damaged ({error}). Stop the workers and delete "
-                "that file; the jobs in the store are not affected."
+                f"{self.location}/{_IDENTITY_PATH} is damaged ({error}). Stop the workers and "
+                "delete that file; the jobs in the store are not affected."
             ) from None
 
 
@@ -98,89 +134,3 @@ def write_content(content: Content, file: BinaryIO) -> None:
         content(file)
     else:
         file.write(content)
-
-
-class FolderStore(Store):
-    def __init__(self, folder: str | Path) -> None:
-        self.location = os.path.abspath(os.path.expanduser(folder))
-
-    @contextmanager
-    def _explained(self, action: str, path: str) -> Iterator[str]:
-        try:
-            yield f"{self.location}/{path}"
-        except OSError as error:
-            if action == "read" and isinstance(error, FileNotFoundError):
-                raise
-            raise StoreError(
-                f"Cannot {action} {self.location}/{path}: {error.strerror or error}. The store "
-                "must be a writable folder with free space, on a file system with hard links."
-            ) from None
-
-    def create(self, path: str, content: Content) -> bool:
-        draft = f"{self.location}/drafts/{secrets.token_hex(8)}"
-        with self._explained("write", path) as target:
-            for folder in map(os.path.dirname, (draft, target)):
-                if not os.path.isdir(folder):
-                    os.makedirs(folder, exist_ok=True)
-            try:
-                with open(draft, "xb") as file:
-                    write_content(content, file)
-                    if file.tell():
-                        file.flush()
-                        os.fsync(file.fileno())
-                os.link(draft, target)
-            except FileExistsError:
-                return False
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(draft)
-        return True
-
-    def read(self, path: str) -> bytes:
-        with self._explained("read", path) as target, open(target, "rb", buffering=0) as file:
-            return file.readall()
-
-    def local_file(self, path: str) -> Path:
-        with self._explained("read", path) as target:
-            os.stat(target)
-            return Path(target)
-
-    def exists(self, path: str) -> bool:
-        return os.path.exists(f"{self.location}/{path}")
-
-    def names(self, folder: str) -> list[str]:
-        with suppress(FileNotFoundError), self._explained("read", folder) as target:
-            return sorted(name for name in os.listdir(target) if not name.startswith("."))
-        return []
-
-    def files(self, folder: str) -> list[tuple[str, int, float]]:
-        found = []
-        for parent, _, names in os.walk(f"{self.location}/{folder}"):
-            for name in names:
-                with suppress(FileNotFoundError):
-                    stat = os.stat(path := f"{parent}/{name}")
-                    found.append((path[len(self.location) + 1 :], stat.st_size, stat.st_mtime))
-        return found
-
-    def delete(self, path: str) -> None:
-        with self._explained("delete", path) as target, suppress(FileNotFoundError):
-            os.unlink(target)
-
-    def delete_folder(self, folder: str) -> None:
-        shutil.rmtree(f"{self.location}/{folder}", ignore_errors=True)
-
-
-def open_store(location: Location = None) -> Store:
-    """Open a folder or an s3:// URL; by default, the one that the environment names."""
-    location = store_location(location)
-    store: Store
-    if location.startswith("s3://"):
-        from shardscore.storage.s3 import S3Store
-
-        store = S3Store(location)
-    elif "://" in location:
-        raise InputError(f"The store must be a folder or an s3:// URL, not {redact(location)}.")
-    else:
-        store = FolderStore(location)
-    store.check_format()
-    return store

@@ -21,7 +21,7 @@ import redis
 import shardscore
 from shardscore.jobs.dispatch.broker import shared_broker
 from shardscore.jobs.submit.submit import submit
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMAND = [sys.executable, "-P", "-m", "shardscore"]

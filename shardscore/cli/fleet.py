@@ -10,7 +10,7 @@ from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import show
 from shardscore.errors import InputError
 from shardscore.jobs.reports.text import counted, table
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 from shardscore.workers.logs import log_to_stderr
 
 

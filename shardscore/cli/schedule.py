@@ -12,7 +12,7 @@ from shardscore.cli.options import setting
 from shardscore.cli.show import show
 from shardscore.jobs.reports.text import percent, table
 from shardscore.jobs.spec import merge_job_file
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 
 _named = shared.stacked(click.argument("name"), shared.settings_options)
 

@@ -12,7 +12,7 @@ import pytest
 import shardscore
 from shardscore import JobFailedError
 from shardscore.jobs.dispatch.broker import STEP_QUEUE, Broker
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 from tests.harness import COMMAND, Snag, blobs, family, is_alive, send, step_process, until
 
 JOB = blobs() | {"shard_rows": 20}

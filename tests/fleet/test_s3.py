@@ -10,8 +10,7 @@ import pandas as pd
 import pytest
 
 import shardscore
-from shardscore.storage import s3
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store, s3
 from tests.harness import blobs, free_port, until
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import shardscore
 from shardscore.jobs.submit.submit import submit
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 from shardscore.workers.compute.resources import Resources
 from shardscore.workers.runner import Runner
 from tests.harness import blobs
@@ -84,7 +84,7 @@ def test_one_job_split_between_the_engines(monkeypatch):
 
 def test_a_newer_format_is_refused(cli):
     STORE.mkdir()
-    (STORE / "store.json").write_text('{"format": 2, "unknown": true}')
+    (STORE / "store.json").write_text('{"format": 99, "unknown": true}')
     for words in (["worker"], ["jobs"], ["gc"]):
         assert "Upgrade shardscore" in cli(*words, code=1).err
 

@@ -10,7 +10,7 @@ from shardscore import InputError, schedule
 from shardscore.jobs.job import Job, Owner
 from shardscore.jobs.schedules import advance, log
 from shardscore.jobs.schedules.definition import Definition
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 
 START = datetime(2020, 3, 1, 12, tzinfo=UTC)
 OPTIONS = {"train": "train.csv", "test": "{date}.csv", "k": 1, "id": "key"}

@@ -18,7 +18,7 @@ from shardscore.jobs.job import Job
 from shardscore.jobs.schedules.advance import advance, fire, give_up, prune
 from shardscore.jobs.schedules.alerts import deliver
 from shardscore.jobs.schedules.log import Alerted, Schedule, schedule_names
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 from shardscore.workers.cluster.processes import child_environment, module_command
 
 log = logging.getLogger(__name__)

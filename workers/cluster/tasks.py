@@ -13,7 +13,7 @@ from shardscore.jobs.dispatch.broker import MOST_TRIES, TASK, Broker
 from shardscore.jobs.dispatch.reconcile import fail, follow
 from shardscore.jobs.job import Job, Outcome, failure
 from shardscore.jobs.step import Step
-from shardscore.storage.store import open_store
+from shardscore.storage import open_store
 from shardscore.workers.cluster.processes import DEVICE, NAME
 from shardscore.workers.compute import machine
 from shardscore.workers.logs import log_to_stderr
