@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +64,20 @@ class Batch:
     """The columns (None for the labels) that are text only because the file has no types."""
     origin: str = ""
     """The file that the rows came from."""
+
+
+class Span(NamedTuple):
+    """Rows that lie together in one file, between two places in a unit that suits its format."""
+
+    start: int
+    stop: int
+    rows: int
+
+
+def not_in_place(name: str, reason: str) -> InputError:
+    return InputError(
+        f"Workers cannot read {name} in place: {reason}. Drop --in-place, or save it as Parquet."
+    )
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,12 @@ import pyarrow.parquet as pq
 from shardscore.errors import InputError
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers.columns.cells import NumberFormat, from_python
+from shardscore.storage.readers.doubts import Doubt
 from shardscore.storage.readers.files import InputFile
-from shardscore.storage.readers.source import SAMPLE_ROWS, Problems
+from shardscore.storage.readers.source import SAMPLE_ROWS, Problems, Span
 
 Chunks = Iterator[tuple[pa.Table, Problems]]
+Read = Callable[[list[str], list[str], int], Chunks]
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Table:
 
     name: str
     sample: pa.Table
-    read: Callable[[list[str], list[str], int], Chunks]
+    read: Read
     """Streams the given feature columns and other columns, about so many rows at a time."""
     numbers: NumberFormat
     named: bool = True
@@ -32,6 +34,13 @@ class Table:
     index_columns: list[str] = field(default_factory=list)
     partitions: dict[str, str | None] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
+    rows: int | None = None
+    """How many rows there are, if the format tells without reading them."""
+    spans: Callable[[int], list[Span]] | None = None
+    """Cuts the file into spans of about so many rows, for reading in place."""
+    within: Callable[[Span], Read] | None = None
+    """A `read` for the rows of one span."""
 
 
 def _typed_table(
