@@ -20,6 +20,8 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     left_out: list[str] = []
     text: bool = False
     """Whether the one feature is a text. Batches then hold a (rows, 1) array of `str` objects."""
+    decimal: str | None = None
+    """The decimal mark of numbers that were written as text, if the first rows showed it."""
 
     @property
     def width(self) -> int:
