@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-_CORES = threading.RLock()
+_LOCKS: dict[int, Any] = {}
 
 Item = TypeVar("Item")
 Out = TypeVar("Out")
@@ -41,7 +41,7 @@ class Resources:
     @contextmanager
     def serial_blas(self) -> Iterator[None]:
         """Take the cores for `map`, one caller at a time, and hold BLAS to one thread."""
-        with _CORES, _blas().limit(limits=1):
+        with _cores(os.getpid()), _blas().limit(limits=1):
             yield
 
 
@@ -49,6 +49,11 @@ class Resources:
 def _pool(threads: int, pid: int) -> ThreadPoolExecutor:
     """One pool for each process, since a forked child inherits a pool but not its threads."""
     return ThreadPoolExecutor(threads, thread_name_prefix="shardscore")
+
+
+def _cores(pid: int) -> Any:
+    """One lock for each process, since a child may be forked while another thread holds it."""
+    return _LOCKS.setdefault(pid, threading.RLock())
 
 
 @cache
