@@ -1,0 +1,64 @@
+"""An `.onnx` file, run by ONNX Runtime."""
+
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.errors import InputError
+from shardscore.workers.compute.resources import Resources
+from shardscore.workers.models.own.forms.base import LoadedModel, ModelInput
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_FATAL_ONLY = 4  # Errors reach us as exceptions, and would be logged again for each bad row.
+_CUDA = "CUDAExecutionProvider"
+
+
+class OnnxModel(LoadedModel):
+    channels_first = True
+
+    def __init__(self, path: Path, resources: Resources) -> None:
+        try:
+            import onnxruntime
+        except ModuleNotFoundError:
+            raise InputError(
+                "ONNX Runtime is not installed. Install shardscore's `onnx` extra, or "
+                "`pip install onnxruntime`."
+            ) from None
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = resources.threads
+        options.log_severity_level = _FATAL_ONLY
+        # Idle threads would otherwise spin on the cores that read the next shard.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        providers = ["CPUExecutionProvider"]
+        if resources.device == "gpu" and _CUDA in onnxruntime.get_available_providers():
+            providers.insert(0, _CUDA)
+        self._session = onnxruntime.InferenceSession(path, options, providers=providers)
+        self.inputs = [_model_input(node) for node in self._session.get_inputs()]
+        self._output_names = [node.name for node in self._session.get_outputs()]
+
+    def run(self, batch: list[Array]) -> dict[str, Array]:
+        feed = {input.name: values for input, values in zip(self.inputs, batch, strict=True)}
+        outputs = {}
+        for name, output in zip(self._output_names, self._session.run(None, feed), strict=True):
+            if isinstance(output, np.ndarray):
+                outputs[name] = output
+            elif isinstance(output, list) and output and isinstance(output[0], dict):
+                outputs[name] = self._unzip(output)
+        return outputs
+
+    def _unzip(self, rows: list[dict[Any, float]]) -> Array:
+        """The ZipMap operator gives each row as a dictionary from class to score."""
+        self.class_names = list(rows[0])
+        scores_of = itemgetter(*self.class_names)
+        return np.array([scores_of(row) for row in rows], np.float32)
+
+
+def _model_input(node: Any) -> ModelInput:
+    if not node.type.startswith("tensor("):
+        raise InputError(f"its input {node.name!r} is a {node.type}, and only tensors can be fed.")
+    element = node.type.removeprefix("tensor(").removesuffix(")")
+    shape = tuple(size if isinstance(size, int) and size > 0 else None for size in node.shape)
+    return ModelInput(node.name, shape or None, np.dtype(_NUMPY_NAMES.get(element, element)))

@@ -1,0 +1,40 @@
+"""What Keras files and SavedModels share: both run as a TensorFlow graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.workers.compute.resources import Resources
+from shardscore.workers.compute.tensorflow_runtime import on_device, tf
+from shardscore.workers.models.own.forms.base import LoadedModel, ModelInput
+
+
+class TensorFlowGraph(LoadedModel):
+    def __init__(
+        self, call: Callable[..., dict[str, Any]], specs: dict[str, Any], resources: Resources
+    ) -> None:
+        """`call` takes one tensor for each of the named `specs`, in their order."""
+        self._resources, self._specs = resources, list(specs.values())
+        self._graph = tf.function(call, input_signature=self._specs, autograph=False)
+        self.inputs = [_model_input(name, spec) for name, spec in specs.items()]
+
+    def run(self, batch: list[Array]) -> dict[str, Array]:
+        try:
+            with on_device(self._resources):
+                outputs = self._graph(*batch)
+                return {name: _to_numpy(output) for name, output in outputs.items()}
+        except tf.errors.ResourceExhaustedError as error:
+            raise MemoryError(error.message) from error
+
+
+def _model_input(name: str, spec: Any) -> ModelInput:
+    shape = None if spec.shape.rank is None else tuple(spec.shape.as_list())
+    return ModelInput(name, shape, np.dtype(spec.dtype.as_numpy_dtype))
+
+
+def _to_numpy(tensor: Any) -> Array:
+    if tensor.dtype == tf.bfloat16:  # NumPy does not count it among its floats.
+        tensor = tf.cast(tensor, tf.float32)
+    return np.asarray(tensor)
