@@ -268,7 +268,7 @@ def test_one_row_that_runs_out_of_memory_does_not_shrink_the_batches():
 )
 def test_the_batch_size_ends_at_the_fastest_that_is_allowed(seconds, best):
     size = BatchSize(most_rows=5000)
-    for _ in range(30):
+    for _ in range(100):
         size.record(size.rows, seconds(size.rows))
     assert size.rows == best
 

@@ -5,6 +5,7 @@ import re
 _FIRST_ROWS = 16
 _MOST_ROWS = 2**14
 _LONGEST_SECONDS = 2.0
+_LEAST_SECONDS_AT_A_SIZE = 0.01
 # PyTorch and ONNX Runtime raise the same type for this as for any other failure.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|failed to allocate|can't allocate memory|bad_alloc|OOM when allocating"
@@ -28,17 +29,19 @@ class BatchSize:
         self._most = max(1, min(most_rows, _MOST_ROWS))
         self.rows = fixed_rows or min(_FIRST_ROWS, self._most)
         self._searching = fixed_rows is None
+        self._seconds: list[float] = []
         self._rows_per_second: dict[int, float] = {}
 
     def record(self, rows: int, seconds: float) -> None:
         """Learn from a batch that went well."""
         if not self._searching or rows != self.rows:
             return
-        # The first batch of a size also pays for tracing and allocation, so each size gets two.
-        first_speed = self._rows_per_second.get(rows)
-        self._rows_per_second[rows] = max(first_speed or 0, rows / max(seconds, 1e-9))
-        if first_speed is None:
+        self._seconds.append(seconds)
+        # The first batch of a size also pays for tracing and allocation, and short times are noisy.
+        if len(self._seconds) < 2 or sum(self._seconds) < _LEAST_SECONDS_AT_A_SIZE:
             return
+        self._rows_per_second[rows] = rows / max(min(self._seconds), 1e-9)
+        self._seconds.clear()
         fastest = max(self._rows_per_second, key=self._rows_per_second.__getitem__)
         if rows >= 4 * fastest or 2 * rows > self._most or seconds > _LONGEST_SECONDS:
             self.rows, self._searching = fastest, False
