@@ -5,14 +5,14 @@ import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from shardscore.errors import StoreError
-from shardscore.storage.records import damaged
+from shardscore.errors import DamagedFileError, StoreError
 from shardscore.storage.schema import StoredArray
 from shardscore.storage.store import Store
 
@@ -30,51 +30,75 @@ def _header(dtype: str, shape: Iterable[int]) -> bytes:
     return header.getvalue()
 
 
+def _damage_note(array: StoredArray) -> str:
+    """An empty file by which a reader tells writers that the stored array fails its hash."""
+    return f"{array.path}.damaged"
+
+
 def store_array(
     store: Store,
     chunks: Callable[[], Iterable[NDArray[Any]]],
     dtype: np.dtype[Any],
     shape: list[int],
     pin: Callable[[str], None],
+    *,
+    durable: bool = True,
 ) -> StoredArray:
-    """Store rows unless they are there already. `pin` first protects their path from `gc`."""
+    """Store rows unless they are there already. `pin` first protects their path from `gc`.
 
-    def parts() -> Iterator[Any]:
+    A stored copy is never read here. It is replaced if its size is wrong, or if a reader has found
+    it damaged. See `Store.create` for `durable`.
+    """
+
+    def parts() -> Iterator[bytes | memoryview]:
         yield _header(dtype.name, shape)
         for chunk in chunks():
             yield raw_bytes(chunk.astype(dtype, copy=False))
 
     def write(file: BinaryIO) -> None:
-        check = xxhash.xxh3_128()
+        written = xxhash.xxh3_128()  # Hashing again takes far less time than the writing does.
         for part in parts():
             file.write(part)
-            check.update(part)
-        if check.digest() != digest.digest():
+            written.update(part)
+        if written.digest() != digest.digest():
             raise StoreError("The training array changed while it was being stored. Try again.")
 
-    digest = xxhash.xxh3_128()
+    digest, size = xxhash.xxh3_128(), 0
     for part in parts():
         digest.update(part)
+        size += len(part)
     array = StoredArray(digest.hexdigest(), dtype.name, shape)
     pin(array.path)
-    if not store.exists(array.path):
-        store.create(array.path, write)
+    stored_size = store.size(array.path)
+    if stored_size is None:
+        store.create(array.path, write, durable=durable)
+    elif stored_size != size or store.exists(_damage_note(array)):
+        store.replace(array.path, write)
+        store.delete(_damage_note(array))
     return array
 
 
 def map_array(store: Store, array: StoredArray) -> NDArray[Any]:
     """Check an array and map it read-only, so that processes on one host share its pages."""
-    try:
-        path = store.local_file(array.path)
-    except FileNotFoundError:
-        raise damaged(store, array.path, "missing") from None
-    with suppress(ValueError):  # An empty file cannot be mapped.
+    size = math.prod(array.shape) * np.dtype(array.dtype).itemsize
+    content: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def map_and_check(path: Path) -> bool:
+        nonlocal content
+        if path.stat().st_size <= size:
+            return False
         content = np.memmap(path, np.uint8, "r")
-        if xxhash.xxh3_128_hexdigest(content.data) == array.hash:
-            size = math.prod(array.shape) * np.dtype(array.dtype).itemsize
-            return np.asarray(content[len(content) - size :]).view(array.dtype).reshape(array.shape)
-    store.delete(array.path)  # So that the next submit of this data stores it afresh.
-    raise damaged(store, array.path)
+        return xxhash.xxh3_128_hexdigest(content.data) == array.hash
+
+    try:
+        store.local_file(array.path, map_and_check)
+    except FileNotFoundError:
+        raise store.damaged(array.path, "missing") from None
+    except DamagedFileError:
+        with suppress(StoreError):  # The store may be read-only.
+            store.create(_damage_note(array), b"")
+        raise
+    return np.asarray(content[len(content) - size :]).view(array.dtype).reshape(array.shape)
 
 
 class Spool:
@@ -97,6 +121,7 @@ class Spool:
         try:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
             self._file.write(raw_bytes(batch))
+            self._file.flush()
         except OSError as error:
             raise StoreError(
                 f"Cannot hold the training set in {tempfile.gettempdir()}: {error.strerror}. "
@@ -121,4 +146,5 @@ class Spool:
 
     def close(self) -> None:
         if self._file:
-            self._file.close()
+            with suppress(OSError):  # A full disk, which `add` has already reported.
+                self._file.close()

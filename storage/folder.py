@@ -1,5 +1,6 @@
 """A store in a folder, which several hosts may share over NFS."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -8,7 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardscore.errors import StoreError
-from shardscore.storage.store import Content, Store, write_content
+from shardscore.storage.store import Content, Store, StoreUnavailableError
+
+_OUTAGE_ERRORS = {errno.ETIMEDOUT, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN}
+"""What a network file system says when its server is away."""
 
 
 class FolderStore(Store):
@@ -22,6 +26,11 @@ class FolderStore(Store):
         except OSError as error:
             if action == "read" and isinstance(error, FileNotFoundError):
                 raise
+            if error.errno in _OUTAGE_ERRORS:
+                raise StoreUnavailableError(
+                    f"Cannot {action} {self.location}/{path}: {error.strerror}. The store is "
+                    "unavailable. Check its file server and the mount, and try again."
+                ) from None
             raise StoreError(
                 f"Cannot {action} {self.location}/{path}: {error.strerror or error}. The store "
                 "must be a writable folder with free space, on a file system with hard links."
@@ -40,16 +49,19 @@ class FolderStore(Store):
                 folder += f"/{name}"
 
     @contextmanager
-    def _draft(self, path: str, content: Content) -> Iterator[str]:
-        """The content in a file of its own, safely on disk and ready to be given its name."""
+    def _draft(self, path: str, content: Content, *, durable: bool = True) -> Iterator[str]:
+        """The content in a file of its own, ready to be given its name."""
         draft = f"{self.location}/drafts/{secrets.token_hex(8)}"
         for folder in map(os.path.dirname, (draft, f"{self.location}/{path}")):
             if not os.path.isdir(folder):
                 os.makedirs(folder, exist_ok=True)
         try:
             with open(draft, "xb") as file:
-                write_content(content, file)
-                if file.tell():
+                if callable(content):
+                    content(file)
+                else:
+                    file.write(content)
+                if durable and file.tell():
                     file.flush()
                     os.fsync(file.fileno())
             yield draft
@@ -57,8 +69,11 @@ class FolderStore(Store):
             with suppress(FileNotFoundError):
                 os.unlink(draft)
 
-    def create(self, path: str, content: Content) -> bool:
-        with self._explained("write", path) as target, self._draft(path, content) as draft:
+    def create(self, path: str, content: Content, *, durable: bool = True) -> bool:
+        with (
+            self._explained("write", path) as target,
+            self._draft(path, content, durable=durable) as draft,
+        ):
             try:
                 os.link(draft, target)
             except FileExistsError:
@@ -85,9 +100,11 @@ class FolderStore(Store):
                 raise self.damaged(path)
             return Path(target)
 
-    def exists(self, path: str) -> bool:
+    def size(self, path: str) -> int | None:
         self._refresh(path)
-        return os.path.exists(f"{self.location}/{path}")
+        with suppress(FileNotFoundError), self._explained("read", path) as target:
+            return os.stat(target).st_size
+        return None
 
     def names(self, folder: str) -> list[str]:
         self._refresh(folder)

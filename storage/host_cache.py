@@ -1,4 +1,8 @@
-"""Files that this host keeps for speed only, within SHARDSCORE_CACHE_GB."""
+"""Files that this host keeps for speed only, within SHARDSCORE_CACHE_GB.
+
+Nothing here is flushed to disk or checked, so a caller checks what it finds, and discards it if it
+is damaged. The least recently used files are evicted; a process that has one open keeps its bytes.
+"""
 
 import os
 import tempfile
@@ -12,38 +16,75 @@ import xxhash
 
 from shardscore import settings
 
-
-def cached_file(key: str, write: Callable[[BinaryIO], object] | None) -> Path | None:
-    """The file kept under a key. If there is none, `write` makes it; without `write`, None."""
-    target = cache_path(key)
-    with suppress(FileNotFoundError):
-        os.utime(target)
-        return target
-    if write is None:
-        return None
-    target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=target.parent, prefix="draft") as draft:
-        write(cast(BinaryIO, draft.file))
-        draft.flush()
-        with suppress(FileExistsError):
-            os.link(draft.name, target)
-    _trim(target)
-    return target
+_IN_USE_SECONDS = 5  # How long a caller has to open a file that it was given.
+_ABANDONED_SECONDS = 3600  # After this long without a write, a draft's writer is taken to be dead.
+_DRAFT = "draft"
 
 
-def cache_path(key: str) -> Path:
+def limit_bytes() -> float:
+    return settings.number("SHARDSCORE_CACHE_GB", 20) * 1e9
+
+
+def find(key: str) -> Path | None:
+    """The file that is kept under a key, if there is one."""
+    path = _path(key)
+    with suppress(OSError):
+        os.utime(path)
+        return path
+    return None
+
+
+def add(key: str, write: Callable[[BinaryIO], object]) -> Path:
+    """Keep a file that the caller cannot do without, even if it alone is over the limit."""
+    path = _write(key, write)
+    _evict(keep=path)
+    return path
+
+
+def add_if_room(key: str, write: Callable[[BinaryIO], object], size: int) -> None:
+    """Keep a file of about `size` bytes, unless the limit or the disk leaves no room for it."""
+    if size > limit_bytes():
+        return
+    with suppress(OSError):
+        if _evict(keep=_write(key, write)) > limit_bytes():
+            discard(key)
+
+
+def discard(key: str) -> None:
+    with suppress(OSError):
+        _path(key).unlink()
+
+
+def _path(key: str) -> Path:
     return settings.cache_folder("files") / xxhash.xxh3_128_hexdigest(key.encode())
 
 
-def _trim(newest: Path) -> None:
-    """Evict the least recently used files. A process that has one mapped keeps its pages."""
-    room = settings.number("SHARDSCORE_CACHE_GB", 20) * 1e9
-    stats = []
-    for path in newest.parent.iterdir():
+def _write(key: str, write: Callable[[BinaryIO], object]) -> Path:
+    path = _path(key)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=_DRAFT) as draft:
+        write(cast(BinaryIO, draft.file))
+        draft.flush()
+        with suppress(FileExistsError):  # The first copy stays, so that processes share its pages.
+            os.link(draft.name, path)
+    return path
+
+
+def _evict(keep: Path) -> int:
+    """Remove the oldest files until the rest fit or are in use. Return the bytes that remain."""
+    entries = []
+    for path in keep.parent.iterdir():
         with suppress(FileNotFoundError):
-            stats.append((path.stat(), path))
-    for stat, path in sorted(stats, key=lambda entry: -entry[0].st_mtime):
-        room -= stat.st_size
-        in_use = path == newest or stat.st_mtime > time.time() - 5
-        if room < 0 and not in_use:
+            stat = path.stat()
+            entries.append((stat.st_mtime, stat.st_size, path))
+    total, limit = sum(size for _, size, _ in entries), limit_bytes()
+    for used, size, path in sorted(entries):
+        idle_seconds = time.time() - used
+        if path.name.startswith(_DRAFT):
+            should_go = idle_seconds > _ABANDONED_SECONDS
+        else:
+            should_go = total > limit and path != keep and idle_seconds > _IN_USE_SECONDS
+        if should_go:
             path.unlink(missing_ok=True)
+            total -= size
+    return total

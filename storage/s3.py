@@ -1,27 +1,35 @@
-"""A store in an S3 bucket. Credentials, region and endpoint come from the AWS_* variables."""
+"""A store in an S3 bucket. Credentials, region and endpoint are found as AWS's own tools do."""
 
-import os
-import random
+import mmap
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple, cast
 
 from shardscore import settings
 from shardscore.errors import InputError, StoreError
-from shardscore.storage.host_cache import cache_path, cached_file
-from shardscore.storage.store import Content, Store, write_content
+from shardscore.storage import host_cache
+from shardscore.storage.ranged_file import RangedFile
+from shardscore.storage.s3_client import RefusedError, request
+from shardscore.storage.s3_upload import upload
+from shardscore.storage.store import Content, Store
 
-try:
-    import obstore
-    from obstore.exceptions import AlreadyExistsError, BaseError
-except ImportError:
-    raise InputError("s3:// needs the s3 extra: pip install '.[s3]' in the checkout.") from None
+_RANGE_BYTES = 2**24  # The most that one request reads, and so the most that a fault wastes.
+_RANGES_AT_ONCE = 4
 
-_SINGLE_PUT_BYTES = 2**27
+
+class ChangedError(StoreError):
+    """An object is no longer the version that was being read."""
+
+
+class RemoteFile(NamedTuple):
+    path: str
+    size: int
+    written: float
+    etag: str
 
 
 class S3Store(Store):
@@ -32,117 +40,169 @@ class S3Store(Store):
                 "Put them in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead."
             )
         self.location = url.rstrip("/")
-        bucket, _, prefix = self.location.removeprefix("s3://").partition("/")
-        names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-        with self._explained("open", ""):
-            self._bucket = obstore.store.S3Store(
-                bucket,
-                prefix=prefix or None,
-                client_options={
-                    "allow_http": any(os.getenv(name, "").startswith("http:") for name in names),
-                    "timeout": timedelta(minutes=30),
-                },
-                retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=30)},
-            )
+        self._bucket, _, self._prefix = f"{self.location}/".removeprefix("s3://").partition("/")
+        self._is_probed = False
 
-    @contextmanager
-    def _explained(self, action: str, path: str) -> Iterator[None]:
-        try:
-            yield
-        except (BaseError, OSError, ValueError) as error:
-            if action == "read" and isinstance(error, FileNotFoundError):
-                raise
-            cause = settings.redact(str(error).partition("\n")[0])
-            raise StoreError(
-                f"Cannot {action} {self.location}/{path}: {cause}. Check the bucket's name, and "
-                "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
-            ) from None
+    def _call(self, action: str, path: str, send: Callable[..., Any]) -> Any:
+        """Make a request about one object. `send` takes the client and the object's address."""
+        address = {"Bucket": self._bucket, "Key": self._prefix + path}
+        return request(f"{action} {self.location}/{path}", lambda s3: send(s3, address))
 
     def mark_current_format(self) -> None:
-        self.create("probe", b"probe")
-        if self.create("probe", b"probe"):
+        """First make sure that the server refuses to create a file twice."""
+        if not self._is_probed and self.create("probe", b"1") and self.create("probe", b"2"):
             raise StoreError(
                 f"{self.location} overwrites files despite If-None-Match, so rows could be counted "
                 "twice. Use a server with conditional writes, or a shared folder."
             )
+        self._is_probed = True
         super().mark_current_format()
 
-    def create(self, path: str, content: Content) -> bool:
-        with self._explained("write", path):
-            if not callable(content):
-                return self._put_if_absent(path, bytes(content))
-            with tempfile.TemporaryFile() as file:
-                write_content(content, file)
-                size = file.tell()
-                file.seek(0)
-                if size <= _SINGLE_PUT_BYTES:
-                    return self._put_if_absent(path, file.read())
-                # A multipart upload cannot be conditional here. Only arrays and outputs are this
-                # large, and all their writers write the same rows.
-                if self.exists(path):
-                    return False
-                self._bucket.put(path, file, chunk_size=max(2**23, size // 9000))
-                return True
+    def create(self, path: str, content: Content, *, durable: bool = True) -> bool:
+        return upload(self._bucket, self._prefix + path, _as_bytes(content), if_absent=True)
 
     def replace(self, path: str, content: Content) -> None:
-        with self._explained("write", path), tempfile.TemporaryFile() as file:
-            write_content(content, file)
-            file.seek(0)
-            self._bucket.put(path, file)
-
-    def _put_if_absent(self, path: str, content: bytes) -> bool:
-        for _ in range(8):
-            try:
-                self._bucket.put(path, content, mode="create", use_multipart=False)
-                return True
-            except AlreadyExistsError:
-                if self.exists(path):
-                    return False
-                time.sleep(random.uniform(0.05, 0.3))  # A 409: the rival write has not landed.
-        raise OSError("other writers keep conflicting with this one")
+        upload(self._bucket, self._prefix + path, _as_bytes(content), if_absent=False)
 
     def read(self, path: str) -> bytes:
-        with self._explained("read", path):
-            return bytes(self._bucket.get(path).bytes())
+        return bytes(self._call("read", path, lambda s3, at: s3.get_object(**at)["Body"].read()))
+
+    def stat(self, path: str) -> RemoteFile:
+        head = self._call("read", path, lambda s3, at: s3.head_object(**at))
+        return RemoteFile(
+            path, head["ContentLength"], head["LastModified"].timestamp(), head["ETag"]
+        )
+
+    def size(self, path: str) -> int | None:
+        with suppress(FileNotFoundError):
+            return self.stat(path).size
+        return None
+
+    def open(self, remote: RemoteFile) -> BinaryIO:
+        """A seekable file. Reading it raises ChangedError once that version has gone."""
+        return cast(BinaryIO, RangedFile(remote.size, partial(self._read_span, remote)))
 
     def download(self, path: str, file: BinaryIO) -> None:
-        with self._explained("read", path):
-            for chunk in self._bucket.get(path).stream():
-                file.write(chunk)
-            file.flush()
+        self._copy(self.stat(path), file)
+
+    def _copy(self, remote: RemoteFile, file: BinaryIO) -> None:
+        source = self.open(remote)
+        while content := source.read(_RANGE_BYTES * _RANGES_AT_ONCE):
+            file.write(content)
+        file.flush()
+
+    def _read_span(self, remote: RemoteFile, start: int, stop: int) -> bytes:
+        if stop - start <= _RANGE_BYTES:
+            return self._read_range(remote, start, stop)
+        starts = range(start, stop, _RANGE_BYTES)
+        with ThreadPoolExecutor(_RANGES_AT_ONCE) as pool:
+            stops = [*starts[1:], stop]
+            return b"".join(pool.map(partial(self._read_range, remote), starts, stops))
+
+    def _read_range(self, remote: RemoteFile, start: int, stop: int) -> bytes:
+        wanted = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": remote.etag}
+        try:
+            content: bytes = self._call(
+                "read", remote.path, lambda s3, at: s3.get_object(**at, **wanted)["Body"].read()
+            )
+            return content
+        except FileNotFoundError:
+            pass
+        except RefusedError as refusal:
+            if refusal.code not in ("PreconditionFailed", "InvalidRange"):
+                raise
+        raise ChangedError(f"{self.location}/{remote.path} changed while it was being read.")
 
     def local_file(self, path: str, is_good: Callable[[Path], bool] = lambda _: True) -> Path:
-        for _ in range(2):
-            copy = cached_file(f"{self.location}/{path}", lambda file: self.download(path, file))
-            assert copy
+        while True:
+            with suppress(ChangedError):  # Another host replaced it. Take the new version.
+                return self._cached_copy(self.stat(path), is_good)
+
+    def _cached_copy(self, remote: RemoteFile, is_good: Callable[[Path], bool]) -> Path:
+        key = f"{self.location}/{remote.path} {remote.etag}"
+        with suppress(FileNotFoundError):  # Another process may have just discarded it.
+            if (copy := host_cache.find(key)) and is_good(copy):
+                return copy
+        host_cache.discard(key)
+        try:
+            copy = host_cache.add(key, partial(self._copy, remote))
             if is_good(copy):
                 return copy
-            copy.unlink(missing_ok=True)
-        raise self.damaged(path)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot keep a copy of {self.location}/{remote.path} on this host: {error}. Set "
+                "SHARDSCORE_CACHE to a writable folder with free space."
+            ) from None
+        host_cache.discard(key)
+        raise self.damaged(remote.path)
 
-    def exists(self, path: str) -> bool:
-        with suppress(FileNotFoundError), self._explained("read", path):
-            self._bucket.head(path)
-            return True
-        return False
+    def _pages(self, folder: str, **options: str) -> Iterator[dict[str, Any]]:
+        prefix = f"{self._prefix}{folder}/" if folder else self._prefix
+        options |= {"Bucket": self._bucket, "Prefix": prefix}
+        while True:
+            page = request(
+                f"list {self.location}/{folder}", lambda s3: s3.list_objects_v2(**options)
+            )
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _objects(self, page: dict[str, Any]) -> list[RemoteFile]:
+        return [
+            RemoteFile(
+                entry["Key"].removeprefix(self._prefix),
+                entry["Size"],
+                entry["LastModified"].timestamp(),
+                entry["ETag"],
+            )
+            for entry in page.get("Contents", [])
+            if not entry["Key"].endswith("/")  # Consoles make such objects to stand for folders.
+        ]
+
+    def listing(self, folder: str) -> list[RemoteFile]:
+        """Every object at any depth under a folder."""
+        return [remote for page in self._pages(folder) for remote in self._objects(page)]
 
     def names(self, folder: str) -> list[str]:
-        with self._explained("list", folder):
-            listing = self._bucket.list_with_delimiter(folder)
-        paths = [*listing["common_prefixes"], *(entry["path"] for entry in listing["objects"])]
+        paths = []
+        for page in self._pages(folder, Delimiter="/"):
+            paths += [entry["Prefix"].rstrip("/") for entry in page.get("CommonPrefixes", [])]
+            paths += [remote.path for remote in self._objects(page)]
         return sorted(path.rpartition("/")[2] for path in paths)
 
     def files(self, folder: str) -> list[tuple[str, int, float]]:
-        with self._explained("list", folder):
-            entries = self._bucket.list(folder or None).collect()
-        return [(e["path"], e["size"], e["last_modified"].timestamp()) for e in entries]
+        return [(remote.path, remote.size, remote.written) for remote in self.listing(folder)]
 
     def delete(self, path: str) -> None:
-        with self._explained("delete", path), suppress(FileNotFoundError):
-            cache_path(f"{self.location}/{path}").unlink(missing_ok=True)
-            self._bucket.delete(path)
+        with suppress(FileNotFoundError):
+            self._call("delete", path, lambda s3, at: s3.delete_object(**at))
 
     def delete_folder(self, folder: str) -> None:
-        if paths := [path for path, _, _ in self.files(folder)]:
-            with self._explained("delete", folder):
-                self._bucket.delete(paths)
+        keys = [{"Key": self._prefix + remote.path} for remote in self.listing(folder)]
+        for start in range(0, len(keys), 1000):  # S3's limit for one request.
+            self._delete_keys(f"delete {self.location}/{folder}", keys[start : start + 1000])
+
+    def _delete_keys(self, what: str, keys: list[dict[str, str]]) -> None:
+        batch = {"Objects": keys, "Quiet": True}
+        answer = request(what, lambda s3: s3.delete_objects(Bucket=self._bucket, Delete=batch))
+        if errors := answer.get("Errors"):
+            raise StoreError(f"Cannot {what}: {errors[0]['Code']} for {errors[0]['Key']}.")
+
+
+def _as_bytes(content: Content) -> memoryview:
+    """What a function writes goes through a temporary file, since it may not fit in memory."""
+    if not callable(content):
+        return memoryview(content).cast("B")
+    try:
+        with tempfile.TemporaryFile() as file:
+            content(file)
+            file.flush()
+            if not file.tell():
+                return memoryview(b"")
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise StoreError(
+            f"Cannot prepare an upload in {tempfile.gettempdir()}: {error.strerror or error}. "
+            "Set TMPDIR to a folder with more space."
+        ) from None

@@ -39,8 +39,12 @@ class Store(ABC):
     location: str
 
     @abstractmethod
-    def create(self, path: str, content: Content) -> bool:
-        """Publish a whole file, or nothing. Return False if another writer came first."""
+    def create(self, path: str, content: Content, *, durable: bool = True) -> bool:
+        """Publish a whole file, or nothing. Return False if another writer came first.
+
+        A file that is not `durable` is published before it reaches the disk, so a power cut in the
+        next seconds can damage it.
+        """
 
     @abstractmethod
     def replace(self, path: str, content: Content) -> None:
@@ -58,7 +62,11 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def exists(self, path: str) -> bool: ...
+    def size(self, path: str) -> int | None:
+        """A file's length in bytes, or None if there is no such file."""
+
+    def exists(self, path: str) -> bool:
+        return self.size(path) is not None
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
@@ -127,10 +135,3 @@ def require_format(version: int, what: str) -> None:
             f"{what} has format {version}, newer than the format {FORMAT} that this shardscore "
             "reads. Upgrade shardscore on this machine."
         )
-
-
-def write_content(content: Content, file: BinaryIO) -> None:
-    if callable(content):
-        content(file)
-    else:
-        file.write(content)
