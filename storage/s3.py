@@ -14,7 +14,7 @@ from shardscore.errors import InputError, StoreError
 from shardscore.storage import host_cache
 from shardscore.storage.ranged_file import RangedFile
 from shardscore.storage.s3_client import RefusedError, request
-from shardscore.storage.s3_upload import upload
+from shardscore.storage.s3_upload import Upload
 from shardscore.storage.store import Content, Store
 
 _RANGE_BYTES = 2**24  # The most that one request reads, and so the most that a fault wastes.
@@ -59,10 +59,10 @@ class S3Store(Store):
         super().mark_current_format()
 
     def create(self, path: str, content: Content, *, durable: bool = True) -> bool:
-        return upload(self._bucket, self._prefix + path, _as_bytes(content), if_absent=True)
+        return Upload(self._bucket, self._prefix + path, if_absent=True).send(_as_bytes(content))
 
     def replace(self, path: str, content: Content) -> None:
-        upload(self._bucket, self._prefix + path, _as_bytes(content), if_absent=False)
+        Upload(self._bucket, self._prefix + path, if_absent=False).send(_as_bytes(content))
 
     def read(self, path: str) -> bytes:
         return bytes(self._call("read", path, lambda s3, at: s3.get_object(**at)["Body"].read()))

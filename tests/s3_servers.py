@@ -12,9 +12,11 @@ import tempfile
 import threading
 from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 import boto3
 import botocore.exceptions
+import psutil
 from botocore.config import Config
 
 from tests.harness import free_port, serving, until
@@ -79,6 +81,9 @@ def s3_server():
                 until(takes_writes)
                 yield url, bucket
             finally:
+                for connection in psutil.Process(server.pid).net_connections("unix"):
+                    if "seaweedfs" in connection.laddr:  # It makes these outside its own folder.
+                        Path(connection.laddr).unlink(missing_ok=True)
                 server.kill()
                 bucket.meta.client.close()
 
@@ -131,16 +136,19 @@ def faulty_proxy(upstream):
 
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
+        def handle(self):
+            with suppress(ConnectionError):  # When either end hangs up, hang up on the other.
+                super().handle()
+
         def refuse(self, status, code):
             self.answer(status, [], f"<Error><Code>{code}</Code></Error>".encode())
 
         def answer(self, status, headers, content):
-            with suppress(ConnectionError):  # The client may have been killed.
-                self.send_response_only(status)
-                for name, value in headers:
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(content)
+            self.send_response_only(status)
+            for name, value in headers:
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(content)
 
     with serving(Handler) as proxy.url:
         try:

@@ -126,9 +126,15 @@ def test_opening_a_store_writes_nothing(store, proxy):
 )
 def test_a_write_knows_whether_it_won_through_any_fault(store, proxy, fault):
     for expected in (True, False):
-        remaining = proxy.fail_next(fault, fault)
+        remaining = proxy.fail_next(fault)
         assert store.create("a", b"the same bytes") is expected
         assert not remaining
+
+
+def test_a_server_that_hangs_up_on_a_late_rival_is_not_an_outage(store, proxy):
+    store.create("a", b"1")
+    proxy.fault = lambda request: "reset" if request.command == "PUT" else None
+    assert not store.create("a", b"2")
 
 
 @pytest.mark.parametrize("fault", ["reset", "cut", "stall", (429, "TooManyRequests")], ids=str)
