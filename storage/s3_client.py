@@ -26,7 +26,7 @@ CONNECT_SECONDS = 5.0
 READ_SECONDS = 20.0
 """The longest silence within one answer."""
 
-_NO_ANSWER = (
+NO_ANSWER = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
@@ -118,7 +118,7 @@ def _is_outage(error: BaseException) -> bool:
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         return status in _RETRY_STATUSES or _code(error) in _RETRY_CODES
-    return isinstance(error, _NO_ANSWER)
+    return isinstance(error, NO_ANSWER)
 
 
 def _is_missing(error: Exception) -> bool:

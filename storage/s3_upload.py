@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from shardscore.errors import StoreError
-from shardscore.storage.s3_client import RefusedError, request
+from shardscore.storage.s3_client import NO_ANSWER, RefusedError, request
 
 PART_BYTES = 2**24
 _MOST_PARTS = 10_000  # S3's limit.
@@ -25,7 +25,6 @@ class Upload:
         self._target = {"Bucket": bucket, "Key": key}
         self._condition = {"IfNoneMatch": "*"} if if_absent else {}
         self._token = {"writer": secrets.token_hex(8)}
-        self._was_sent = False
 
     def send(self, content: memoryview) -> bool:
         """Return False if `if_absent` is set and the object there is another writer's."""
@@ -48,12 +47,13 @@ class Upload:
         return None
 
     def _put(self, body: bytes, s3: Any) -> bool:
-        # A server may refuse a long body by hanging up, which looks like an outage. So before
-        # sending it again, see whether the object is there.
-        if self._was_sent and self._condition and (stored := self._stored_metadata()) is not None:
-            return stored == self._token
-        self._was_sent = True
-        s3.put_object(**self._target, **self._condition, Body=body, Metadata=self._token)
+        try:
+            s3.put_object(**self._target, **self._condition, Body=body, Metadata=self._token)
+        except NO_ANSWER:
+            # A server may refuse a long body by hanging up, which looks like an outage.
+            if self._condition and (stored := self._stored_metadata()) is not None:
+                return stored == self._token
+            raise
         return True
 
     def _send_parts(self, content: memoryview) -> None:
