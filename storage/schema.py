@@ -14,6 +14,8 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     """False for arrays and headerless files, whose features can only be matched by position."""
     columns: list[str] = []
     label: str | None = None
+    label_names: list[str] = []
+    """The names that the file gave to its label codes 0, 1, ..."""
     ids: list[str] = []
     slices: list[str] = []
     image_shape: list[int] | None = None
@@ -51,9 +53,14 @@ class InputRange(msgspec.Struct, frozen=True, kw_only=True):
     first_row: int
     rows: int
     files: list[FileVersion]
+    folder: str = ""
+    """The folder that was listed, below which the files' paths give partitions and classes."""
     start: int = 0
     stop: int = 0
     """Where the rows lie in their file, in a unit that suits its format."""
+    label_files: list[FileVersion] = []
+    label_count: int = 0
+    """How many labels those files hold in all."""
 
 
 class Labels(msgspec.Struct, frozen=True):

@@ -2,22 +2,27 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
-import pyarrow as pa
+import msgspec
 
 from shardscore.errors import InputError
-from shardscore.storage.readers.columns.cells import label_values
-from shardscore.storage.readers.columns.roles import fold
-from shardscore.storage.readers.files import InputFile, list_files
-from shardscore.storage.readers.formats import tables, tensors
+from shardscore.storage.readers import label_files, many_files
+from shardscore.storage.readers.files import ZIP_MAGIC, InputFile
+from shardscore.storage.readers.formats import arrays, detect, picture_folder, tables
+from shardscore.storage.readers.label_files import LabelColumn, labels_from
+from shardscore.storage.readers.labelling import Labelling
+from shardscore.storage.readers.listing import list_files
 from shardscore.storage.readers.named import fetch_named, is_named
-from shardscore.storage.readers.source import Batch, Request, Source
-from shardscore.storage.readers.tabular import table_source
+from shardscore.storage.readers.one_file import rows_of_table, with_names
+from shardscore.storage.readers.parallel import one_ahead
+from shardscore.storage.readers.pictures import is_picture_name
+from shardscore.storage.readers.source import Batch, Matrix, Request, Source, Span, no_ranges
+from shardscore.storage.schema import FileVersion, InputRange, Layout
 
-__all__ = ["Batch", "Request", "Source", "open_source"]
+__all__ = ["Batch", "Request", "Source", "labels_from", "open_source", "read_npz", "read_ranges"]
 
 
 def open_source(data: Any, labels: Any, request: Request) -> Source:
@@ -31,124 +36,119 @@ def open_source(data: Any, labels: Any, request: Request) -> Source:
         data, own_labels = fetch_named(data)
         labels = own_labels if labels is None else labels
     request = replace(request, separate_labels=labels is not None)
-    if isinstance(data, str | os.PathLike):
-        source = _files_source(os.fspath(data), request)
-    elif tables.is_table(data):
-        source = _nonempty(
-            _table_source(tables.memory_table(name, data, request.decimal), request), name
-        )
+    in_files = isinstance(data, str | os.PathLike)
+    rows = _open_files(os.fspath(data), request) if in_files else _open_object(name, data, request)
+    if isinstance(labels, str | os.PathLike):
+        source = _with_label_files(rows, os.fspath(labels), request)
+    elif labels is not None:
+        column = LabelColumn.of(labels_from(labels, f"The labels of {name}"), "its labels")
+        source = Labelling([column], "its labels", rows.layout).whole(rows)
+        source = replace(source, ranges=no_ranges(name, "it or its labels are in memory"))
     else:
-        source = tensors.memory_source(name, data, request)
-    if labels is None:
-        return source
-    if not isinstance(labels, str | os.PathLike):
-        return _with_labels(
-            source, tensors.labels_from(labels, f"The labels of {name}"), "its labels"
-        )
-    listing, parts = list_files(os.fspath(labels)), []
-    for path in listing.paths:
-        with listing.fetch(path) as file:
-            parts.append(tensors.read_labels(file, request))
-    if len({part.type for part in parts}) > 1:
-        parts = [part.cast(pa.string()) for part in parts]
-    return _with_labels(source, pa.chunked_array(parts), os.fspath(labels))
-
-
-def _nonempty(source: Source | None, name: str) -> Source:
-    if source is None:
-        raise InputError(f"There are no rows in {name}. Check that it is the right data.")
-    return source
-
-
-def _table_source(table: tables.Table, request: Request) -> Source | None:
-    return table_source(table, request) if len(table.sample) else None
-
-
-def _file_source(file: InputFile, request: Request) -> Source | None:
-    """The file's rows, or None if it has none. Its first bytes, not its name, give its format."""
-    with file.open() as stream:
-        magic = stream.read(8)
-    if tensors.is_tensor(magic):
-        source, labels = tensors.file_source(file, request)
-        return source if labels is None else _with_labels(source, labels, "its labels")
-    if magic.startswith(b"PAR1"):
-        table = tables.parquet_table(file, request.decimal)
-    elif magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
-        table = tables.arrow_table(file, request.decimal, stream=magic[0] == 0xFF)
-    else:
-        table = _text_table(file, request)
-    table.partitions = file.partitions
-    return _table_source(table, request)
-
-
-def _text_table(file: InputFile, request: Request) -> tables.Table:
-    from shardscore.storage.readers.formats import delimited, json_lines, text
-
-    encoding = request.encoding or text.detect_encoding(file)
-    with text.open_lines(file, encoding) as lines:
-        start = "".join(lines.block(256).split())[:2]
-    if start == "[{":
-        raise InputError(f"{file.name} is one JSON array. Write one object to a line (JSON Lines).")
-    if start.startswith("{"):
-        return json_lines.json_table(file, encoding, request.decimal)
-    return delimited.Delimited(file, encoding, request).table
-
-
-def _files_source(pattern: str, request: Request) -> Source:
-    listing, first = list_files(pattern), None
-    paths, held = list(listing.paths), ExitStack()
-    while paths and first is None:
-        held.close()
-        first = _file_source(held.enter_context(listing.fetch(paths.pop(0))), request)
-    opened = _nonempty(first, pattern)
-    layout = opened.layout
-    layout.left_out.extend(listing.left_out)
-    # Later files follow the first, whose columns were chosen from its own rows.
-    rest = replace(request, like=layout, ids=tuple(layout.ids), label=request.label or layout.label)
+        source = rows
 
     def batches() -> Iterator[Batch]:
-        yield from opened.batches()
-        known = set(map(fold, layout.columns))
-        for path in paths:
-            with listing.fetch(path) as file:
-                if source := _file_source(file, rest):
-                    for name in source.layout.columns if source.layout.named else ():
-                        note = f"column {name!r} (not in the first file)"
-                        if fold(name) not in known and note not in layout.left_out:
-                            layout.left_out.append(note)
-                    yield from map(_renamer(source, opened), source.batches())
-        _ = held  # The first file's download lives as long as the source does.
+        named = _with_training_names(source.batches(), source.layout, request)
+        return one_ahead(named) if in_files else named
 
-    return Source(pattern, layout, batches)
+    doubts = [*source.doubts, *many_files.shape_doubts(source, request)]
+    return replace(source, batches=batches, doubts=doubts)
 
 
-def _renamer(source: Source, first: Source) -> Any:
-    """Give a file's id and slice columns the spelling that they have in the first file."""
-    theirs, ours = (s.layout.ids + s.layout.slices for s in (source, first))
-    names = dict(zip(theirs, ours, strict=False))
-
-    def rename(batch: Batch) -> Batch:
-        batch.columns = {names[k]: column for k, column in batch.columns.items() if k in names}
-        batch.untyped = frozenset(name and names.get(name, name) for name in batch.untyped)
-        return batch
-
-    return rename
-
-
-def _with_labels(source: Source, given: pa.Array, where: str) -> Source:
-    labels = label_values(given, where)
-
-    def batches() -> Iterator[Batch]:
+def read_ranges(
+    data: str, labels: str | None, request: Request, layout: Layout, ranges: list[InputRange]
+) -> Iterator[Batch]:
+    """The rows of one shard of `Source.ranges`, given what the source was opened with and its
+    layout. Nothing is listed, and a file that has changed since is an InputError."""
+    request = replace(request, separate_labels=labels is not None)
+    for found in ranges:
+        files = [InputFile(version, found.folder) for version in found.files]
+        if is_picture_name(files[0].name):
+            batches = picture_folder.picture_batches(data, files, layout, request)
+        else:
+            span = Span(found.start, found.stop, found.rows)
+            source = many_files.follow(files[0], request, layout, span)
+            batches = source.batches() if source else iter(())
+        if found.label_files:
+            labelling = _labelling_of(found, str(labels), request, layout)
+            batches = labelling.label(batches, found.first_row, found.first_row + found.rows)
         rows = 0
-        for batch in source.batches():
-            batch.labels = labels.slice(min(rows, len(labels)), len(batch.features))
+        for batch in _with_training_names(batches, layout, request):
             rows += len(batch.features)
-            if rows <= len(labels):
-                yield batch
-        if rows != len(labels):
+            yield batch
+        if rows != found.rows:
             raise InputError(
-                f"There are {rows:,} rows in {source.name} but {len(labels):,} in {where}. "
-                "Give one label for each row."
+                f"{files[0].name} has {rows:,} rows where {found.rows:,} were listed. If it has "
+                "not changed, submit it without --in-place."
             )
 
-    return replace(source, batches=batches)
+
+def read_npz(path: str) -> dict[str, Matrix]:
+    """Every array in an `.npz` file, by name."""
+    file = list_files(path, Request("train")).files[0]
+    if not file.head.startswith(ZIP_MAGIC):
+        raise InputError(f"{file.name} is not an .npz file. Save the model with numpy.savez.")
+    return {name: load().whole() for name, load in (detect.open_arrays(file) or {}).items()}
+
+
+def _open_object(name: str, data: Any, request: Request) -> Source:
+    if tables.is_table(data):
+        if source := rows_of_table(tables.memory_table(name, data, request.decimal), request):
+            return source
+        raise many_files.no_rows(name)
+    if request.features and request.like is None:
+        raise InputError(f"{name} is an array, so --features cannot name its columns.")
+    source = arrays.array_source(arrays.memory_array(name, data), request)
+    return replace(source, borrowed=not hasattr(data, "tocsr") and not request.image_size)
+
+
+def _open_files(pattern: str, request: Request) -> Source:
+    files, left_out = list_files(pattern, request)
+    if is_picture_name(files[0].name):
+        source = picture_folder.picture_source(pattern, files, request)
+    else:
+        source = many_files.files_source(pattern, files, request)
+    source.layout.left_out.extend(left_out)
+    return replace(source, versions=[file.version for file in files])
+
+
+def _with_label_files(source: Source, pattern: str, request: Request) -> Source:
+    files = list_files(pattern, request).files
+    rows = source.rows if len(files) == 1 else None
+    parts = [label_files.open_labels(file, request, source.layout.ids, rows) for file in files]
+    labelling, versions = Labelling(parts, pattern, source.layout), [f.version for f in files]
+
+    def ranges(wanted: int) -> list[list[InputRange]]:
+        shards = source.ranges(wanted)
+        labelling.check_count(source.name, sum(found.rows for shard in shards for found in shard))
+        added = {"label_files": versions, "label_count": labelling.count}
+        return [[msgspec.structs.replace(found, **added) for found in shard] for shard in shards]
+
+    return replace(labelling.whole(source), versions=source.versions + versions, ranges=ranges)
+
+
+def _labelling_of(found: InputRange, where: str, request: Request, layout: Layout) -> Labelling:
+    rows = found.label_count if len(found.label_files) == 1 else None
+    plain_request = Request(request.role, request.label, encoding=request.encoding)
+    for version in found.label_files:
+        InputFile(version).check_unchanged()
+    parts = _label_columns(tuple(found.label_files), plain_request, tuple(layout.ids), rows)
+    return Labelling(parts, where, layout)
+
+
+@lru_cache(maxsize=1)
+def _label_columns(
+    versions: tuple[FileVersion, ...], request: Request, ids: tuple[str, ...], rows: int | None
+) -> list[LabelColumn]:
+    """Labels in a table or in text are read whole, so a worker keeps them for its next shard."""
+    return [label_files.open_labels(InputFile(v), request, list(ids), rows) for v in versions]
+
+
+def _with_training_names(
+    batches: Iterator[Batch], layout: Layout, request: Request
+) -> Iterator[Batch]:
+    """Codes that come without names have those of the training set's codes."""
+    names = request.like.label_names if request.like else []
+    if not names or layout.label_names or any(map(str.isdigit, names)):
+        return batches
+    return with_names(batches, names)

@@ -1,176 +1,260 @@
-"""From what the user typed to the files that it means."""
+"""One of the user's files, on disk or on S3. It is read as it was when listed, or not at all."""
 
-import glob
 import os
-import re
-import tempfile
+import stat
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from lzma import LZMAError
-from pathlib import Path, PurePosixPath
-from typing import IO
+from pathlib import PurePosixPath
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from shardscore.errors import InputError
-from shardscore.settings import redact
+from shardscore.storage.schema import FileVersion
 
-_DATA_NAME = re.compile(
-    r"(\.(parquet|pq|arrow|feather|ipc|jsonl?|ndjson|csv|tsv|npy|npz|idx)|ubyte|^[^.]*\d[^.]*)"
-    r"(\.(gz|bz2|xz|zst|zip))?$",
-    re.IGNORECASE,
-)
-_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-_UNREADABLE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, zlib.error, LZMAError)
+if TYPE_CHECKING:
+    from shardscore.storage.s3 import S3Store
+
+ZIP_MAGIC = b"PK\x03\x04"
+_HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class InputFile:
-    name: str
-    path: str
-    partitions: dict[str, str | None]
-    """The columns that the file's `key=value` folders stand for."""
+    version: FileVersion
+    root: str = ""
+    """The folder that was listed to find it."""
+    inode: int | None = field(default=None, compare=False)
+    """Tells a file from one of the same size and time put in its place. Hosts may disagree on it,
+    so it is no part of the version."""
+
+    @property
+    def name(self) -> str:
+        return self.version.path
+
+    @property
+    def relative_path(self) -> str:
+        return self.name.removeprefix(self.root).lstrip("/")
+
+    @property
+    def partitions(self) -> dict[str, str | None]:
+        """The columns that the file's `key=value` folders stand for."""
+        folders = self.relative_path.split("/")[:-1]
+        pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+        return {
+            unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+            for key, value in pairs
+        }
+
+    @property
+    def head(self) -> bytes:
+        """The first bytes, unpacked."""
+        return self._first_look[0]
+
+    @property
+    def packed(self) -> bool:
+        return self._first_look[1]
+
+    @cached_property
+    def _first_look(self) -> tuple[bytes, bool]:
+        with self.stored() as stored, self._unpacked(stored) as stream:
+            return stream.read(_HEAD_BYTES), stream is not stored
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The file's bytes, unpacked."""
+        with self.stored() as stored, self._unpacked(stored) as stream:
+            yield stream
+
+    @contextmanager
+    def stored(self) -> Iterator[IO[bytes]]:
+        """The file's bytes as they are stored. Leaving the block fails if they have changed."""
+        opener = self._open_remote if is_remote(self.name) else self._open_local
+        with self.explained(), opener() as stream:
+            yield stream
+
+    @contextmanager
+    def for_arrow(self) -> Iterator[Any]:
+        """As `open`, but a plain local file is one that Arrow reads without Python's lock."""
+        if self.packed or is_remote(self.name):
+            with self.open() as stream:
+                yield stream
+        else:
+            with self.explained(), pa.OSFile(self.name) as file, self._unchanged(file.fileno()):
+                yield file
+
+    def is_npz(self) -> bool:  # Until weights.py calls `readers.read_npz`.
+        return True
+
+    def read(self) -> bytes:
+        with self.stored() as stream:
+            return stream.read()
+
+    def check_unchanged(self) -> None:
+        with self.stored() as stream:
+            stream.read(1)
 
     @contextmanager
     def explained(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            # The decompressors share no base class.
-            library = type(error).__module__
-            if not isinstance(error, _UNREADABLE) and not re.search(
-                "igzip|isal|zstd|zlib", library
-            ):
-                raise
-            cause = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(".")
+        except FileNotFoundError:
             raise InputError(
-                f"Cannot read {self.name}: {cause}. If it is incomplete, copy or export it again."
+                f"{self.name} was removed after it was listed, or this host cannot see it. "
+                "Put it back, or give a path that every host shares."
             ) from None
+        except _read_errors() as error:
+            raise unreadable(self.name, error) from None
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """The file's bytes, decompressed. A zip archive stands for the one table in it."""
-        with self.explained(), ExitStack() as stack:
-            file: IO[bytes] = stack.enter_context(open(self.path, "rb"))
-            magic = file.read(6)
-            file.seek(0)
-            if magic.startswith(_COMPRESSED):
-                from xopen import xopen
-
-                file = stack.enter_context(xopen(file, "rb", threads=0))
-            elif magic.startswith(b"PK\x03\x04") and not self.is_npz():
-                archive = stack.enter_context(zipfile.ZipFile(file))
-                members = [name for name in archive.namelist() if _visible(name)]
-                if len(members) != 1:
-                    raise InputError(
-                        f"{self.name} is a workbook or an archive of several files. "
-                        "Save the sheet as CSV, or unpack the archive and name one file."
-                    )
-                file = stack.enter_context(archive.open(members[0]))
-            yield file
-
-    def is_npz(self) -> bool:
-        with self.explained(), open(self.path, "rb") as file:
-            if file.read(4) != b"PK\x03\x04":
-                return False
-            return all(name.endswith(".npy") for name in zipfile.ZipFile(file).namelist())
-
-
-@dataclass(frozen=True)
-class Listing:
-    root: str
-    paths: list[str]
-    left_out: list[str]
+    def _open_local(self) -> Iterator[IO[bytes]]:
+        # By descriptor, so that the stream has no name for xopen to take the compression from.
+        descriptor = os.open(self.name, os.O_RDONLY)
+        try:
+            with self._unchanged(descriptor), open(descriptor, "rb", closefd=False) as stream:
+                yield stream
+        finally:
+            os.close(descriptor)
 
     @contextmanager
-    def fetch(self, path: str) -> Iterator[InputFile]:
-        name = os.path.join(self.root, path)
-        pairs = (part.split("=", 1) for part in path.split("/")[:-1] if "=" in part)
-        partitions = {
-            unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-            for key, value in pairs
-        }
-        if not name.startswith("s3://"):
-            yield InputFile(name, name, partitions)
-            return
-        from shardscore.storage.s3 import S3Store
+    def _unchanged(self, descriptor: int) -> Iterator[None]:
+        def check() -> None:
+            status = os.fstat(descriptor)
+            same_file = self.inode in (None, status.st_ino)
+            if not same_file or _local_version(self.name, status) != self.version:
+                raise self._changed()
 
-        with tempfile.NamedTemporaryFile() as copy:
-            S3Store(self.root).download(path, copy.file)  # type: ignore[arg-type]
-            yield InputFile(name, copy.name, partitions)
+        check()
+        try:
+            yield
+        except Exception:
+            check()  # A change explains whatever else went wrong.
+            raise
+        check()
 
+    def _changed(self) -> InputError:
+        return InputError(
+            f"{self.name} has changed since the job began to read it. "
+            "Run the job again once nothing is writing to it."
+        )
 
-def list_files(pattern: str) -> Listing:
-    """The files that a path, folder or glob means, with numbers in their names in order."""
-    remote = pattern.startswith("s3://")
-    if "://" in pattern and not remote:
-        raise InputError(f"Cannot read {redact(pattern)}: use a local path or an s3:// URL.")
-    pattern = os.path.expanduser(pattern)
-    if not remote and os.path.isfile(pattern):
-        return _one(pattern)
-    parts = pattern.split("/")
-    wild = [] if os.path.isdir(pattern) else [i for i, p in enumerate(parts) if glob.has_magic(p)]
-    cut = wild[0] if wild else len(parts)
-    root, rest = "/".join(parts[:cut]) or "/" * pattern.startswith("/"), "/".join(parts[cut:])
-    if remote:
-        from shardscore.storage.s3 import S3Store
+    @contextmanager
+    def _open_remote(self) -> Iterator[IO[bytes]]:
+        from shardscore.storage.s3 import ChangedError, RemoteFile
 
-        parent, _, name = pattern.rpartition("/")
-        if not wild and name and parent != "s3:/" and S3Store(parent).exists(name):
-            return _one(pattern)
-        paths = [path for path, _, _ in S3Store(root).files("")]
-        matched = {path for path in paths if rest and _matches(path, rest)}
-        inside = [p for p in paths if not rest or any(_matches(str(f), rest) for f in _folders(p))]
-    else:
-        if os.path.exists(pattern) and not os.path.isdir(pattern):
-            raise InputError(f"{pattern} is not a regular file. Save the data to a file first.")
-        found = glob.glob(rest, root_dir=root or ".", recursive=True) if rest else [""]
-        matched = {path for path in found if os.path.isfile(os.path.join(root, path))}
-        inside = [
-            os.path.relpath(os.path.join(folder, name), root or ".")
-            for start in set(found) - matched
-            for folder, _, names in os.walk(os.path.join(root, start), followlinks=True)
-            for name in names
-        ]
-    visible = {path for path in (*matched, *inside) if _visible(path)}
-    data = {path for path in visible if _DATA_NAME.search(os.path.basename(path))}
-    data = (data | {path for path in visible & matched if not rest.endswith("*")}) or visible
-    if not data:
-        raise InputError(f"No such file, or no data files in it: {pattern}. Check the path.")
-    skipped = [f"file {path} (not data)" for path in sorted(visible - data)[:20]]
-    return Listing(root, sorted(data, key=_natural_order), skipped)
+        bucket, key = bucket_and_key(self.name)
+        try:
+            with bucket.open(RemoteFile(key, self.version.size, 0, self.version.stamp)) as stream:
+                yield stream
+        except ChangedError:
+            raise self._changed() from None
 
+    def _unpacked(self, stored: IO[bytes]) -> AbstractContextManager[IO[bytes]]:
+        from xopen import xopen
 
-def _one(path: str) -> Listing:
-    folder, name = os.path.split(path)
-    return Listing(folder, [name], [])
+        magic = stored.read(len(ZIP_MAGIC))
+        stored.seek(0)
+        return self._unzipped(stored) if magic == ZIP_MAGIC else xopen(stored, "rb", threads=0)
+
+    @contextmanager
+    def _unzipped(self, stored: IO[bytes]) -> Iterator[IO[bytes]]:
+        """A zip archive stands for the one file in it, unless it is an `.npz`."""
+        with ExitStack() as stack:
+            archive = stack.enter_context(zipfile.ZipFile(stored))
+            names = archive.namelist()
+            members = [name for name in names if not name.endswith("/") and not is_hidden(name)]
+            if all(name.endswith(".npy") for name in names) or is_torch_archive(names):
+                stored.seek(0)
+                yield stored
+            elif len(members) == 1:
+                yield stack.enter_context(open_member(archive, members[0]))
+            else:
+                raise InputError(
+                    f"{self.name} is a workbook or an archive of several files. "
+                    "Save the sheet as CSV, or unpack the archive and name a file or folder."
+                )
 
 
-def _folders(path: str) -> list[PurePosixPath]:
-    return list(PurePosixPath(path).parents)[:-1]
+def is_torch_archive(members: list[str]) -> bool:
+    return any(member.endswith("/data.pkl") for member in members)
 
 
-def _matches(path: str, pattern: str) -> bool:
-    def match(parts: list[str], wanted: list[str]) -> bool:
-        if wanted[:1] == ["**"]:
-            return any(match(parts[skip:], wanted[1:]) for skip in range(len(parts) + 1))
-        if not parts or not wanted:
-            return parts == wanted
-        return fnmatchcase(parts[0], wanted[0]) and match(parts[1:], wanted[1:])
-
-    return match(path.split("/"), pattern.rstrip("/").split("/"))
+def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    try:
+        return archive.open(name)
+    except (RuntimeError, ValueError) as error:  # Encrypted, or packed in an unknown way.
+        raise OSError(error) from None
 
 
-def _visible(path: str) -> bool:
-    """False for folders, hidden files and markers such as Spark's _SUCCESS."""
-    hidden = any(part[0] in "._" and "=" not in part for part in Path(path).parts)
-    return not hidden and not path.endswith("/")
+def is_hidden(path: str) -> bool:
+    """Whether it is, or lies in, something hidden or a marker such as Spark's _SUCCESS."""
+    return any(part[0] in "._" and "=" not in part for part in PurePosixPath(path).parts)
 
 
-def _natural_order(path: str) -> tuple[list[str | int], str]:
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", path))], path
+def is_remote(path: str) -> bool:
+    return path.startswith("s3://")
+
+
+def bucket_and_key(url: str) -> tuple["S3Store", str]:
+    from shardscore.storage.s3 import S3Store
+
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return S3Store(f"s3://{bucket}"), key
+
+
+def file_at(path: str, root: str | None = None) -> InputFile | None:
+    """The file at a path or URL as it is now, or None if there is none or it is a folder."""
+    root = os.path.dirname(path) if root is None else root
+    try:
+        if is_remote(path):
+            bucket, key = bucket_and_key(path)
+            if not key or key.endswith("/"):
+                return None
+            found = bucket.stat(key)
+            return InputFile(FileVersion(path, found.size, found.etag), root)
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if stat.S_ISDIR(status.st_mode):
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is not a regular file. Save the data to a file first.")
+    return InputFile(_local_version(path, status), root, status.st_ino)
+
+
+def unreadable(name: str, error: Exception) -> InputError:
+    cause = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(".")
+    if isinstance(error, PermissionError):
+        return InputError(f"Cannot read {name}: {cause}. Change its permissions, or leave it out.")
+    return InputError(f"Cannot read {name}: {cause}. If it is incomplete, copy or export it again.")
+
+
+def _local_version(path: str, status: os.stat_result) -> FileVersion:
+    return FileVersion(path, status.st_size, str(status.st_mtime_ns))
+
+
+@cache
+def _read_errors() -> tuple[type[Exception], ...]:
+    """The decompressors share no base class, and xopen picks those that the platform has."""
+    from xopen import isal_zlib, zlib_ng, zstd  # type: ignore[attr-defined]
+
+    optional = [module.error for module in (isal_zlib, zlib_ng) if module] + [zstd.ZstdError]
+    builtin = OSError, EOFError, zipfile.BadZipFile, zlib.error, LZMAError
+    return (*builtin, pa.ArrowException, *optional)
+
+
+def list_files(path: str) -> Any:
+    """Until weights.py calls `readers.read_npz`."""
+    from contextlib import nullcontext
+    from types import SimpleNamespace
+
+    file = SimpleNamespace(name=path, is_npz=lambda: True)
+    return SimpleNamespace(paths=[path], fetch=lambda _: nullcontext(file))

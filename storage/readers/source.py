@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +11,14 @@ from numpy.typing import NDArray
 
 from shardscore.errors import InputError
 from shardscore.storage.readers.doubts import Doubt
-from shardscore.storage.schema import FileVersion, Layout
+from shardscore.storage.schema import FileVersion, InputRange, Layout
 
 MOST_FEATURES = 2**20
 MOST_COLUMNS = 100_000
 MOST_LINE_BYTES = 2**25
 LARGEST_VALUE = 1e150  # Its square, summed over MOST_FEATURES, still fits in float64.
 SAMPLE_ROWS = 1000
+_CHECKED_AT_ONCE = 8192
 
 Matrix = NDArray[Any]
 Problems = dict[int, str]
@@ -80,6 +82,23 @@ def not_in_place(name: str, reason: str) -> InputError:
     )
 
 
+Ranges = Callable[[int], list[list[InputRange]]]
+"""From the rows wanted for a shard to the ranges of each shard, in order."""
+
+
+def no_ranges(name: str, reason: str) -> Ranges:
+    def refuse(rows: int) -> list[list[InputRange]]:
+        raise not_in_place(name, reason)
+
+    return refuse
+
+
+def even_spans(count: int, wanted: int) -> list[Span]:
+    """Spans whose unit is the row."""
+    stops = [*range(wanted, count, wanted), count]
+    return [Span(start, stop, stop - start) for start, stop in pairwise([0, *stops])]
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -91,10 +110,14 @@ class Source:
     """What the user must settle before these rows are used. The caller asks, once, for them all."""
     versions: list[FileVersion] = field(default_factory=list)
     """The files that are read, as they were when they were listed. Empty for data in memory."""
+    rows: int | None = None
+    """How many rows there are, if that is known without reading them."""
+    ranges: Ranges = field(default=no_ranges("the data", "it is in memory"))
+    """For `read_ranges`. It raises an InputError if the data cannot be read in place."""
 
 
 def batch_rows(width: int) -> int:
-    return max(1, min(2**17, 2**21 // width))
+    return max(1, min(2**17, 2**21 // max(1, width)))
 
 
 def check_width(name: str, width: int, like: Layout | None) -> None:
@@ -137,4 +160,10 @@ def checked(values: Matrix, layout: Layout, problems: Problems) -> Matrix:
 def _all_bounded(values: Matrix) -> bool:
     if values.dtype == np.float16:  # NumPy has no vector instructions for it.
         return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
-    return float(values.min()) >= -LARGEST_VALUE and float(values.max()) <= LARGEST_VALUE
+    # One pass: the sum of the squares is small only if every value is. BLAS keeps a short product
+    # on the calling thread, so the values go in short rows.
+    flat = values.reshape(-1)
+    whole = flat.size - flat.size % _CHECKED_AT_ONCE
+    rows, rest = flat[:whole].reshape(-1, _CHECKED_AT_ONCE), flat[whole:]
+    with np.errstate(all="ignore"):
+        return float(np.vecdot(rows, rows).sum() + rest @ rest) < LARGEST_VALUE**2

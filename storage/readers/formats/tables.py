@@ -1,23 +1,24 @@
-"""Tables that have types: Arrow and pandas in memory, and Parquet and Arrow files."""
+"""What every table format gives, what the typed ones share, and tables in memory."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardscore.errors import InputError
-from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers.columns.cells import NumberFormat, from_python
 from shardscore.storage.readers.doubts import Doubt
-from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.source import SAMPLE_ROWS, Problems, Span
 
 Chunks = Iterator[tuple[pa.Table, Problems]]
 Read = Callable[[list[str], list[str], int], Chunks]
+Batches = Callable[[list[str] | None, int], Generator[Any, None, None]]
+"""Streams the given columns (None for a first look at all), about so many rows at a time."""
+
+_FIRST_ROWS, _FIRST_BYTES = 100, 2**25
 
 
 @dataclass
@@ -41,14 +42,13 @@ class Table:
     """Cuts the file into spans of about so many rows, for reading in place."""
     within: Callable[[Span], Read] | None = None
     """A `read` for the rows of one span."""
+    obstacle: str | None = None
+    """Why it cannot be read in place, though its format can."""
+    class_names: dict[str, list[str]] = field(default_factory=dict)
+    """For each column of codes, the names that the file gives to 0, 1, ..."""
 
 
-def _typed_table(
-    name: str,
-    schema: pa.Schema,
-    batches: Callable[[list[str] | None, int], Iterable[Any]],
-    decimal: str | None,
-) -> Table:
+def typed_table(name: str, schema: pa.Schema, batches: Batches, decimal: str | None) -> Table:
     def read(features: list[str], others: list[str], rows: int) -> Chunks:
         for batch in batches(list(dict.fromkeys(features + others)), rows):
             whole = batch if isinstance(batch, pa.Table) else pa.Table.from_batches([batch])
@@ -56,27 +56,35 @@ def _typed_table(
                 yield whole.slice(start, rows), {}
 
     parts: list[pa.RecordBatch] = []
-    for batch in batches(None, 100):
-        parts += batch.to_batches() if isinstance(batch, pa.Table) else [batch]
-        if sum(map(len, parts)) >= 100:
-            break
+    with closing(batches(None, _FIRST_ROWS)) as first:
+        for batch in first:
+            parts += batch.to_batches() if isinstance(batch, pa.Table) else [batch]
+            if sum(map(len, parts)) >= _FIRST_ROWS or sum(p.nbytes for p in parts) >= _FIRST_BYTES:
+                break
     sample = pa.Table.from_batches(parts, None if parts else schema).slice(0, SAMPLE_ROWS)
-    indexes = [column for column in _stored_index(schema) if isinstance(column, str)]
-    return Table(name, sample, read, NumberFormat(name, decimal), index_columns=indexes)
+    table = Table(name, sample, read, NumberFormat(name, decimal), class_names=_class_names(schema))
+    table.index_columns = [column for column in stored_index(schema) if isinstance(column, str)]
+    return table
 
 
-def _stored_index(schema: pa.Schema) -> list[Any]:
-    return list(json.loads((schema.metadata or {}).get(b"pandas", "{}")).get("index_columns", []))
+def stored_index(schema: pa.Schema) -> list[Any]:
+    return list(_metadata(schema, b"pandas").get("index_columns", []))
 
 
-def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
-    """pandas keeps an index of evenly spaced numbers in the metadata, not in a column."""
-    ranges = {
-        str(index["name"]): range(index["start"], index["stop"], index["step"])
-        for index in _stored_index(schema)
-        if isinstance(index, dict) and index["name"] not in (None, *schema.names)
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Hugging Face's ClassLabel columns."""
+    features = _metadata(schema, b"huggingface").get("info", {}).get("features") or {}
+    return {
+        name: list(map(str, feature["names"]))
+        for name, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and "names" in feature
     }
-    return {name: values for name, values in ranges.items() if len(values) == rows}
+
+
+def _metadata(schema: pa.Schema, key: bytes) -> dict[str, Any]:
+    with suppress(ValueError, TypeError):
+        return dict(json.loads((schema.metadata or {}).get(key, "{}")))
+    return {}
 
 
 def is_table(data: Any) -> bool:
@@ -92,12 +100,12 @@ def memory_table(name: str, data: Any, decimal: str | None) -> Table:
             table = pa.table(data)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be read as a table: {error}") from None
-    result = _typed_table(
-        name,
-        table.schema,
-        lambda columns, rows: [table.select(columns) if columns else table],
-        decimal,
-    )
+
+    def batches(columns: list[str] | None, rows: int) -> Generator[pa.Table, None, None]:
+        yield table.select(columns) if columns else table
+
+    result = typed_table(name, table.schema, batches, decimal)
+    result.rows = len(table)
     result.index_columns += index_columns
     return result
 
@@ -124,43 +132,3 @@ def _from_pandas(frame: Any) -> tuple[pa.Table, list[str]]:
         return column
 
     return pa.table([convert(values) for _, values in columns], [n for n, _ in columns]), indexes
-
-
-def parquet_table(file: InputFile, decimal: str | None) -> Table:
-    def batches(columns: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        options = {"pre_buffer": False, "buffer_size": 2**16, "page_checksum_verification": True}
-        with file.explained(), pq.ParquetFile(file.path, **options) as reader:
-            wide = len(columns or ()) > 64  # Each batch has a fixed cost for each column.
-            done = 0
-            for batch in reader.iter_batches(rows * (2 if wide else 1), columns=columns):
-                for name, values in ranges.items():
-                    part = values[done : done + len(batch)]
-                    index = to_arrow(np.arange(part.start, part.stop, part.step))
-                    batch = batch.append_column(name, index)
-                done += len(batch)
-                yield batch
-
-    with file.explained():
-        with pq.ParquetFile(file.path) as footer:
-            schema = footer.schema_arrow
-            ranges = _named_ranges(schema, footer.metadata.num_rows)
-        table = _typed_table(file.name, schema, batches, decimal)
-    table.index_columns += ranges
-    return table
-
-
-def arrow_table(file: InputFile, decimal: str | None, *, stream: bool) -> Table:
-    def open_reader(source: Any) -> Any:
-        return (pa.ipc.open_stream if stream else pa.ipc.open_file)(source)
-
-    def batches(columns: list[str] | None, rows: int) -> Iterator[pa.RecordBatch]:
-        with file.explained(), pa.OSFile(file.path) as source:
-            reader = open_reader(source)
-            for batch in (
-                reader if stream else map(reader.get_batch, range(reader.num_record_batches))
-            ):
-                batch.validate(full=True)
-                yield batch.select(columns) if columns else batch
-
-    with file.explained(), pa.OSFile(file.path) as source:
-        return _typed_table(file.name, open_reader(source).schema, batches, decimal)

@@ -1,0 +1,170 @@
+"""Folders that a program wrote, in which not every file is input: shardscore's own outputs and
+stores, Delta tables, and Hugging Face's saved data sets."""
+
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from shardscore.errors import InputError
+from shardscore.storage.readers.files import InputFile
+
+LOG_FOLDERS = ("_delta_log", ".hoodie")
+"""Hidden folders that tell which of the files beside them count."""
+
+_OUTPUT = re.compile(
+    r"report\.(json|html)|predictions\.(parquet|csv)|(rejected|neighbours)\.parquet|model\.npz"
+    r"|features(\.\w+|/.*)|tensorboard/.*"
+)
+_STORED = re.compile(r"store\.json|probe|(jobs|arrays|models|schedules|active|uses)/.*")
+_MARKER = re.compile(
+    r"(?P<folder>(.*/)?)(?P<marker>report\.json|store\.json|state\.json|dataset_dict\.json"
+    r"|_delta_log/|\.hoodie/|metadata/(?=.*\.metadata\.json$))(?:(?<=/)[^/]*)?"
+)
+
+
+class Tree(ABC):
+    """The files under a root folder, by their paths from it."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.paths: dict[str, None] = {}
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def real_path(self, path: str) -> str:
+        """What is the same for every link to a file."""
+
+    @abstractmethod
+    def file(self, path: str) -> InputFile: ...
+
+
+class _Folder(NamedTuple):
+    tree: Tree
+    prefix: str
+    role: str
+
+    @property
+    def name(self) -> str:
+        return os.path.join(self.tree.root, self.prefix).rstrip("/") or "."
+
+    def record(self, path: str) -> dict[str, Any]:
+        """The JSON object in a file, or an empty one if the file holds something else."""
+        with (
+            suppress(ValueError, RecursionError),
+            self.tree.file(self.prefix + path).open() as file,
+        ):
+            if isinstance(record := json.loads(file.read(2**28)), dict):
+                return record
+        return {}
+
+
+Rule = Callable[[str], str | None]
+"""Why a path in a folder is not input, or None if it is."""
+
+
+def not_input(tree: Tree, paths: list[str], role: str) -> dict[str, str]:
+    """Those of the paths that are not input, each with the reason."""
+    markers: dict[str, set[str]] = defaultdict(set)
+    for match in filter(None, map(_MARKER.fullmatch, tree.paths)):
+        markers[match["folder"]].add(match["marker"])
+    inside: dict[str, list[str]] = defaultdict(list)
+    for path in paths if markers else ():
+        for end in (0, *(slash.end() for slash in re.finditer("/", path))):
+            if path[:end] in markers:
+                inside[path[:end]].append(path)
+    reasons: dict[str, str] = {}
+    for prefix in sorted(inside):
+        for marker in sorted(markers[prefix]):
+            undecided = [path for path in inside[prefix] if path not in reasons]
+            if undecided and (rule := _RULES[marker](_Folder(tree, prefix, role))):
+                found = {path: rule(path.removeprefix(prefix)) for path in undecided}
+                reasons |= {path: reason for path, reason in found.items() if reason}
+    return reasons
+
+
+def _outputs(folder: _Folder) -> Rule | None:
+    if not {"job_id", "rows"} <= folder.record("report.json").keys():
+        return None
+    return lambda path: "written by shardscore" if _OUTPUT.fullmatch(path) else None
+
+
+def _store(folder: _Folder) -> Rule | None:
+    if not {"format", "id"} <= folder.record("store.json").keys():
+        return None
+    return lambda path: "in a shardscore store" if folder.prefix or _STORED.match(path) else None
+
+
+def _saved_data_set(folder: _Folder) -> Rule | None:
+    if not (entries := folder.record("state.json").get("_data_files")):
+        return None
+    return _only(folder, {entry["filename"] for entry in entries}, "not the data set's rows")
+
+
+def _saved_splits(folder: _Folder) -> Rule | None:
+    if not (splits := folder.record("dataset_dict.json").get("splits")):
+        return None
+    if folder.role not in splits:
+        raise InputError(
+            f"{folder.name} has the splits {', '.join(splits)}, and none is named {folder.role}. "
+            f"Name one, as in {folder.name}/{splits[-1]}."
+        )
+    return lambda path: None if path.startswith(f"{folder.role}/") else "not in this split"
+
+
+def _delta(folder: _Folder) -> Rule:
+    """Replay the table's log. Reader version 1 has no deletion vectors and no renamed columns."""
+    commit = re.compile(re.escape(folder.prefix) + r"_delta_log/\d{20}\.json")
+    live: set[str] = set()
+    commits = sorted(filter(commit.fullmatch, folder.tree.paths))
+    readable = bool(commits) and commits[-1].endswith(f"{len(commits) - 1:020}.json")
+    try:
+        for path in commits if readable else ():
+            for action in map(json.loads, folder.tree.file(path).read().splitlines()):
+                readable &= action.get("protocol", {}).get("minReaderVersion", 1) == 1
+                if "add" in action:
+                    live.add(unquote(action["add"]["path"]))
+                if "remove" in action:
+                    live.discard(unquote(action["remove"]["path"]))
+    except (ValueError, KeyError, AttributeError):
+        readable = False
+    if not readable:
+        raise InputError(
+            f"{folder.name} is a Delta table whose log is partial or needs a newer reader. Export "
+            f"its live rows: polars.read_delta({folder.name!r}).write_parquet('data.parquet')"
+        )
+    return _only(folder, live, "no longer in the Delta table")
+
+
+def _only(folder: _Folder, listed: set[str], reason: str) -> Rule:
+    for path in sorted(listed):
+        name = os.path.join(folder.name, path)
+        if folder.prefix + path not in folder.tree.paths and not os.path.exists(name):
+            raise InputError(f"{name} is missing from its data set. Copy the folder again.")
+    return lambda path: None if path in listed else reason
+
+
+def _refuse(what: str) -> Callable[[_Folder], None]:
+    def refuse(folder: _Folder) -> None:
+        raise InputError(
+            f"{folder.name} is {what} table, whose files may hold deleted rows. Export its live "
+            "rows, as with Spark's table.write.parquet('data')."
+        )
+
+    return refuse
+
+
+_RULES: dict[str, Callable[[_Folder], Rule | None]] = {
+    "report.json": _outputs,
+    "store.json": _store,
+    "state.json": _saved_data_set,
+    "dataset_dict.json": _saved_splits,
+    "_delta_log/": _delta,
+    ".hoodie/": _refuse("a Hudi"),
+    "metadata/": _refuse("an Iceberg"),
+}

@@ -1,0 +1,136 @@
+"""What every array format gives, and arrays as rows of features."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+
+from shardscore.errors import InputError
+from shardscore.storage.readers import pictures
+from shardscore.storage.readers.source import (
+    Batch,
+    Matrix,
+    Problems,
+    Request,
+    Source,
+    Span,
+    batch_rows,
+    check_width,
+    checked,
+    narrow,
+)
+from shardscore.storage.schema import Layout
+
+_MOST_TRUSTED_BYTES = 2**25
+
+
+@dataclass(frozen=True)
+class ArrayRows:
+    """An array whose shape is known, and whose values are read on demand."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[int, int, int], Iterator[Matrix]]
+    """Streams the rows from `start` to `stop`, so many at a time."""
+    obstacle: str | None = None
+    """Why it cannot be read in place."""
+
+    def whole(self) -> Matrix:
+        parts = list(self.read(0, self.shape[0], max(1, self.shape[0])))
+        return parts[0] if parts else np.empty(0, self.dtype)
+
+
+Archive = Mapping[str, Callable[[], ArrayRows]]
+"""A file's arrays by name. A file of one array calls it ""."""
+
+
+def check_header(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if not 0 < len(shape) <= 8 or min(shape) < 0 or 0 in shape[1:]:
+        raise InputError(f"{name} has the shape {shape}, which is not rows. Export it again.")
+    if dtype.kind not in "biufUS" or dtype.itemsize == 0:
+        raise InputError(
+            f"{name} holds {dtype} values, which are not read. "
+            "Save plain numbers or strings, with .astype(float) or .astype(str)."
+        )
+
+
+def check_size(name: str, expected: int, found: int) -> None:
+    if found != expected:
+        length = "shorter" if found < expected else "longer"
+        raise InputError(f"{name} is {length} than its header says. Copy or export it again.")
+
+
+def read_values(name: str, stream: IO[bytes], dtype: np.dtype[Any], count: int) -> Matrix:
+    """A header is never trusted with a large allocation, so a large array is read in parts."""
+    size, parts = count * dtype.itemsize, []
+    for start in range(0, max(1, size), _MOST_TRUSTED_BYTES):
+        parts.append(np.empty(min(size - start, _MOST_TRUSTED_BYTES), np.uint8))
+        check_size(name, len(parts[-1]), stream.readinto(parts[-1]))  # type: ignore[attr-defined]
+    return (parts[0] if len(parts) == 1 else np.concatenate(parts)).view(dtype)
+
+
+def read_rows(
+    name: str,
+    stream: IO[bytes],
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    rows: int,
+) -> Iterator[Matrix]:
+    """An array of this shape, so many rows at a time, from where the stream stands."""
+    for start in range(0, shape[0], rows):
+        count = min(rows, shape[0] - start) * math.prod(shape[1:])
+        yield read_values(name, stream, dtype, count).reshape(-1, *shape[1:])
+
+
+def slices_of(array: Any, start: int, stop: int, rows: int) -> Iterator[Matrix]:
+    for first in range(start, stop, rows):
+        part = array[first : min(first + rows, stop)]
+        yield part.toarray() if hasattr(part, "toarray") else part
+
+
+def memory_array(name: str, data: Any) -> ArrayRows:
+    try:
+        array: Any = data.tocsr() if hasattr(data, "tocsr") else np.asarray(data)
+        if array.dtype == object and array.ndim == 1:  # A series of vectors.
+            array = np.asarray(array.tolist())
+        if array.dtype == object:
+            array = array.astype(np.float64)
+        if np.ma.is_masked(data):
+            array = data.astype(np.float64).filled(np.nan)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{name} must be a path, a table, or rows of numbers of one length: {error}"
+        ) from None
+    return ArrayRows(name, array.shape, array.dtype, partial(slices_of, array))
+
+
+def array_source(array: ArrayRows, request: Request, span: Span | None = None) -> Source:
+    name = array.name
+    if not array.shape or array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold rows of numbers, but holds {array.dtype} values.")
+    wanted = [*(column for column in request.ids if column != "none"), *request.slices]
+    if request.role == "test" and wanted:
+        raise InputError(f"{name} is an array, so it has no column {wanted[0]!r}. Use a table.")
+    stored = shape = list(array.shape[1:])
+    if request.image_size and pictures.is_picture_shape(stored):
+        shape = [*request.image_size, *stored[2:]]
+        if math.prod(stored) > _MOST_TRUSTED_BYTES * 8:
+            raise InputError(f"{name} has pictures too large to resize. Make them smaller.")
+    width = math.prod(shape)
+    check_width(name, width, request.like)
+    layout = Layout(features=[("", width)], named=False, image_shape=shape if shape[1:] else None)
+    start, stop = (span.start, span.stop) if span else (0, array.shape[0])
+
+    def batches() -> Iterator[Batch]:
+        for chunk in array.read(start, stop, batch_rows(max(width, math.prod(stored)))):
+            if request.image_size and shape != stored:
+                chunk = pictures.resize_pixels(chunk, request.image_size)
+            problems: Problems = {}
+            values = narrow(np.ascontiguousarray(chunk).reshape(len(chunk), width))
+            yield Batch(checked(values, layout, problems), problems, origin=name)
+
+    return Source(name, layout, batches, rows=stop - start)

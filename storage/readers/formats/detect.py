@@ -1,0 +1,65 @@
+"""Opening a file of any format. Its first bytes decide the format, not its name."""
+
+from functools import partial
+
+from shardscore.errors import InputError
+from shardscore.storage.readers.files import ZIP_MAGIC, InputFile
+from shardscore.storage.readers.formats import npy, npz, safetensors
+from shardscore.storage.readers.formats.arrays import Archive
+from shardscore.storage.readers.formats.arrow import arrow_table
+from shardscore.storage.readers.formats.tables import Table
+from shardscore.storage.readers.formats.unread import refuse_unread
+from shardscore.storage.readers.source import Request, Span
+
+_PARQUET_MAGIC = b"PAR1"
+_ARROW_MAGICS = (b"ARROW1", b"\xff\xff\xff\xff")
+
+
+def open_arrays(file: InputFile) -> Archive | None:
+    """The file's arrays, or None if it is a table."""
+    refuse_unread(file)
+    if safetensors.is_safetensors(file.head):
+        return safetensors.safetensors_arrays(file)
+    if file.head.startswith((npy.NPY_MAGIC, npy.IDX_MAGIC)):
+        return {"": partial(npy.file_array, file)}
+    if file.head.startswith(ZIP_MAGIC):
+        return npz.npz_arrays(file)
+    if file.head.startswith(b"\x89HDF"):
+        from shardscore.storage.readers.formats.hdf5 import hdf5_arrays
+
+        return hdf5_arrays(file)
+    return None
+
+
+def has_types(file: InputFile) -> bool:
+    """Whether a table is Parquet or Arrow, and not text."""
+    return file.head.startswith((_PARQUET_MAGIC, *_ARROW_MAGICS))
+
+
+def open_table(file: InputFile, request: Request, span: Span | None = None) -> Table:
+    """A table whose `read` gives the rows of the span, or else all."""
+    if file.head.startswith(_PARQUET_MAGIC):
+        from shardscore.storage.readers.formats.parquet import parquet_table
+
+        table = parquet_table(file, request, span)
+    elif file.head.startswith(_ARROW_MAGICS):
+        table = arrow_table(file, request)
+    else:
+        table = _text_table(file, request)
+        if span and table.within:
+            table.read = table.within(span)
+    table.partitions = file.partitions
+    return table
+
+
+def _text_table(file: InputFile, request: Request) -> Table:
+    from shardscore.storage.readers.formats import delimited, json_lines, text
+
+    encoding = request.encoding or text.detect_encoding(file)
+    with text.open_lines(file, encoding) as lines:
+        start = "".join(lines.block(256).split())[:2]
+    if start == "[{":
+        raise InputError(f"{file.name} is one JSON array. Write one object to a line (JSON Lines).")
+    if start.startswith("{"):
+        return json_lines.json_table(file, encoding, request.decimal)
+    return delimited.Delimited(file, encoding, request).table

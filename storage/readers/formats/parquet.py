@@ -1,0 +1,170 @@
+"""Parquet, decoded a row group to a core. A span counts rows, and follows the row groups."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardscore.errors import InputError
+from shardscore.storage.ahead import map_ahead
+from shardscore.storage.columns import to_arrow
+from shardscore.storage.readers.columns.roles import fold
+from shardscore.storage.readers.files import InputFile, is_remote
+from shardscore.storage.readers.formats.tables import Table, stored_index, typed_table
+from shardscore.storage.readers.parallel import reading_threads
+from shardscore.storage.readers.source import MOST_FEATURES, Request, Span, even_spans
+
+_HELD_VALUES = 2**26
+"""How many decoded values all threads together may hold. Larger row groups are streamed."""
+_MOST_SPANS_IN_GROUP = 8
+"""A span inside a row group has to decode the rows before it, so a group is cut only so often."""
+
+
+def parquet_table(file: InputFile, request: Request, span: Span | None) -> Table:
+    reader = _Reader(file, request, span)
+    table = typed_table(file.name, reader.schema, reader.batches, request.decimal)
+    table.index_columns += reader.range_indexes
+    table.left_out += [f"column {name!r} (too long)" for name in reader.too_long]
+    table.rows, table.spans = reader.stop - reader.start, reader.spans
+    return table
+
+
+class _Reader:
+    def __init__(self, file: InputFile, request: Request, span: Span | None) -> None:
+        self._file = file
+        with file.for_arrow() as source, pq.ParquetFile(source) as footer:
+            self._metadata, self.schema = footer.metadata, footer.schema_arrow
+            self._leaves = [path[0] for path in footer.reader.column_paths]
+        groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+        self._bounds = [0, *accumulate(group.num_rows for group in groups)]
+        self.start, self.stop = (span.start, span.stop) if span else (0, self._bounds[-1])
+        self.range_indexes = _range_indexes(self.schema, self._bounds[-1])
+        self._widths = self._values_in_a_row()
+        self.too_long = [name for name, width in self._widths.items() if width > MOST_FEATURES]
+        for name in self.too_long:
+            if _may_be_feature(name, request):
+                raise InputError(
+                    f"Column {name!r} of {file.name} has {self._widths[name]:,} features; from 1 "
+                    f"to {MOST_FEATURES:,} can be used. Leave it out with --ignore."
+                )
+
+    def _values_in_a_row(self) -> dict[str, int]:
+        """For each column, by the footer's counts for the first rows."""
+        widths = dict.fromkeys(self._leaves, 1)
+        nested = {field.name for field in self.schema if field.type.num_fields}
+        nested |= {f.name for f in self.schema if isinstance(f.type, pa.BaseExtensionType)}
+        for group in map(self._metadata.row_group, self._groups()[:1]):
+            for leaf, name in enumerate(self._leaves):
+                if name in nested:
+                    count = math.ceil(group.column(leaf).num_values / group.num_rows)
+                    widths[name] = max(widths[name], count)
+        return widths
+
+    def _groups(self) -> list[int]:
+        """The row groups that hold the wanted rows."""
+        first = bisect_right(self._bounds, self.start) - 1
+        found = range(first, bisect_left(self._bounds, self.stop))
+        return [group for group in found if self._rows_in(group)]
+
+    def _rows_in(self, group: int) -> int:
+        return int(self._bounds[group + 1] - self._bounds[group])
+
+    def spans(self, wanted: int) -> list[Span]:
+        cuts = [0]
+        for start, stop in pairwise(self._bounds):
+            if stop - cuts[-1] > wanted and start > cuts[-1]:
+                cuts.append(start)
+            if stop - start >= 2 * wanted:
+                step = max(wanted, math.ceil((stop - start) / _MOST_SPANS_IN_GROUP))
+                cuts += [start + part.stop for part in even_spans(stop - start, step)]
+        cuts.append(self._bounds[-1])
+        return [Span(start, stop, stop - start) for start, stop in pairwise(cuts)]
+
+    def batches(self, columns: list[str] | None, rows: int) -> Generator[pa.Table, None, None]:
+        names = columns or [name for name in self._widths if name not in self.too_long]
+        width = sum(self._widths.get(name, 1) for name in names)
+        groups = self._groups()
+        if not groups:
+            return
+        if columns is None:
+            parts = self._streamed(groups, names, max(1, min(rows, 2**22 // max(1, width))), True)
+        elif max(map(self._rows_in, groups)) * width * 2 <= _HELD_VALUES and len(groups) > 1:
+            parts = self._by_groups(groups, names, rows, width)
+        else:
+            # Each batch has a fixed cost for each column.
+            parts = self._streamed(groups, names, rows * (2 if len(names) > 64 else 1), False)
+        position = self._bounds[groups[0]]
+        for part in parts:
+            first, position = max(position, self.start), position + len(part)
+            if first < position:
+                kept = part.slice(len(part) - (position - first), self.stop - first)
+                yield self._with_indexes(kept, first)
+            if position >= self.stop:
+                break
+        self._file.check_unchanged()  # A reader that was left midway has not looked.
+
+    @contextmanager
+    def _opened(self, *, buffer_size: int = 0) -> Iterator[pq.ParquetFile]:
+        """With no buffer, a column's part of a row group is read whole."""
+        with (
+            self._file.for_arrow() as source,
+            pq.ParquetFile(
+                source,
+                metadata=self._metadata,
+                buffer_size=buffer_size,
+                pre_buffer=not buffer_size and is_remote(self._file.name),
+                page_checksum_verification=True,
+            ) as reader,
+        ):
+            yield reader
+
+    def _streamed(
+        self, groups: list[int], names: list[str], rows: int, first_look: bool
+    ) -> Iterator[pa.Table]:
+        far = is_remote(self._file.name) and not first_look
+        with self._opened(buffer_size=max(2**16, 2**23 // len(names)) if far else 2**16) as reader:
+            for batch in reader.iter_batches(rows, groups, names, use_threads=not first_look):
+                yield pa.Table.from_batches([batch])
+
+    def _by_groups(
+        self, groups: list[int], names: list[str], rows: int, width: int
+    ) -> Iterator[pa.Table]:
+        def read(together: list[int]) -> pa.Table:
+            with self._opened() as reader:
+                return reader.read_row_groups(together, names, use_threads=False)
+
+        largest = max(map(self._rows_in, groups))
+        step = max(1, rows // largest)
+        tasks = [groups[at : at + step] for at in range(0, len(groups), step)]
+        threads = min(reading_threads(), max(2, _HELD_VALUES // (step * largest * width)))
+        return map_ahead(read, tasks, threads)
+
+    def _with_indexes(self, table: pa.Table, first: int) -> pa.Table:
+        for name, values in self.range_indexes.items():
+            part = values[first : first + len(table)]
+            table = table.append_column(name, to_arrow(np.arange(part.start, part.stop, part.step)))
+        return table
+
+
+def _may_be_feature(name: str, request: Request) -> bool:
+    named = request.features
+    if request.like and request.like.named:
+        named = tuple(feature for feature, _ in request.like.features)
+    if fold(name) in map(fold, request.ignore) or request.without_features:
+        return False
+    return not named or fold(name) in map(fold, named)
+
+
+def _range_indexes(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """pandas keeps an index of evenly spaced numbers in the metadata, not in a column."""
+    ranges = {
+        str(index["name"]): range(index["start"], index["stop"], index["step"])
+        for index in stored_index(schema)
+        if isinstance(index, dict) and index["name"] not in (None, *schema.names)
+    }
+    return {name: values for name, values in ranges.items() if len(values) == rows}

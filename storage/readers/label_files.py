@@ -1,0 +1,202 @@
+"""Labels that are kept apart from the rows: in an array, a table or a text file."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardscore.errors import InputError
+from shardscore.storage.columns import single_chunk, texts, to_arrow
+from shardscore.storage.readers.columns import cells
+from shardscore.storage.readers.columns.images import holds_paths
+from shardscore.storage.readers.columns.roles import fold
+from shardscore.storage.readers.files import InputFile
+from shardscore.storage.readers.formats import archives, detect
+from shardscore.storage.readers.formats.arrays import ArrayRows
+from shardscore.storage.readers.pictures import is_picture_name
+from shardscore.storage.readers.source import MOST_COLUMNS, Request
+
+_MOST_LABEL_BYTES = 2**20
+_LABEL_NAMES = ("label", "labels", "y", "target", "class", "category")
+_INDEX_NAME = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
+_AS_NUMPY_WRITES = r"^-?\d\.\d{18}e[-+]\d\d$"
+
+
+@dataclass(frozen=True)
+class LabelColumn:
+    rows: int
+    read: Callable[[int, int], Iterator[pa.Array]]
+    """Streams the labels from `start` to `stop`."""
+    untyped: bool = False
+    others: pa.Table | None = None
+    """The file's other columns, one of which may say whose label each is."""
+
+    @classmethod
+    def of(
+        cls, labels: pa.Array, where: str, *, untyped: bool = False, others: pa.Table | None = None
+    ) -> "LabelColumn":
+        values = cells.label_values(labels, where)
+        return cls(len(values), lambda start, stop: iter([values[start:stop]]), untyped, others)
+
+
+def open_labels(file: InputFile, request: Request, ids: list[str], rows: int | None) -> LabelColumn:
+    """The labels in a file, for data with these id columns and, if that is known, so many rows."""
+    if (archive := detect.open_arrays(file)) is not None:
+        key = archives.label_key(file.name, archive, request, labels_only=True)
+        return array_labels(archive[key or ""]())
+    untyped = not detect.has_types(file) and not file.head.lstrip().startswith(b"{")
+    table = _text_table(file, request, rows) if untyped else _typed_table(file, request, ids)
+    name = _label_name(file.name, table.column_names, request, ids)
+    labels = single_chunk(table[name])
+    if untyped and pc.all(pc.match_substring_regex(labels, _AS_NUMPY_WRITES)).as_py():
+        labels = pc.cast(labels, pa.float64()).cast(pa.string())
+    return LabelColumn.of(labels, file.name, untyped=untyped, others=table.drop_columns(name))
+
+
+def array_labels(array: ArrayRows) -> LabelColumn:
+    """What cannot be labels is refused from the header, and the rest is read as it is needed."""
+    width = math.prod(array.shape[1:])
+    row_bytes = width * array.dtype.itemsize
+    if len(array.shape) > 2 or width > MOST_COLUMNS or row_bytes > _MOST_LABEL_BYTES:
+        raise InputError(
+            f"{array.name} has shape {array.shape} and type {array.dtype}. "
+            "Give one label for each row."
+        )
+
+    def read(start: int, stop: int) -> Iterator[pa.Array]:
+        for values in array.read(start, stop, 2**22 // row_bytes):
+            yield cells.label_values(labels_from(values, array.name), array.name)
+
+    return LabelColumn(array.shape[0], read)
+
+
+def labels_from(values: Any, name: str) -> pa.Array:
+    """Labels from an array, a list or a series: one for each row, or one-hot rows."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if hasattr(values, "columns") and len(names := list(values.columns)) > 1:
+        # Sets with different classes have different dummy columns, so positions would not match.
+        return cells.from_python(names).take(cells.one_hot_labels(np.asarray(values), name))
+    if hasattr(values, "to_arrow") and not hasattr(values, "columns"):  # A Polars series.
+        return values.to_arrow()
+    if np.ma.is_masked(values):
+        values = values.tolist()
+    if hasattr(values, "isna") and values.ndim == 1:  # pandas, whose missing values NumPy loses.
+        values = values.astype(object).where(values.notna(), None).tolist()
+    array = np.asarray(values, object if isinstance(values, list | tuple) else None)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim == 2 and array.dtype.kind in "biufO":
+        return cells.one_hot_labels(array, name)
+    if array.ndim != 1:
+        raise InputError(f"{name} has shape {array.shape}. Give one label for each row.")
+    if array.dtype.kind in "biuf":
+        size = min(8, array.itemsize)
+        return to_arrow(array.astype(f"{array.dtype.kind}{size}", copy=False))
+    if array.dtype.kind == "S":
+        return texts([value.decode(errors="replace") for value in array.tolist()])
+    try:
+        return cells.from_python(array.tolist())
+    except (SystemError, UnicodeError):
+        raise InputError(f"{name} holds text that is not valid Unicode. Export it again.") from None
+
+
+def _label_name(where: str, names: list[str], request: Request, ids: list[str]) -> str:
+    folded = {fold(name): name for name in names}
+    for wanted in (request.label or "label", *_LABEL_NAMES):
+        if fold(wanted) in folded and len(folded) == len(names):
+            return folded[fold(wanted)]
+    known_ids = set(map(fold, ids))
+    rest = [n for n in names if fold(n) not in known_ids and not _INDEX_NAME.fullmatch(fold(n))]
+    if len(names) == 1 or len(rest) == 1:
+        return (rest or names)[0]
+    raise InputError(
+        f"{where} has the columns {', '.join(map(repr, names[:6]))}. Name the one with the labels "
+        "with --label, under a header row."
+    )
+
+
+def _typed_table(file: InputFile, request: Request, ids: list[str]) -> pa.Table:
+    """The label column and those that may be ids. Hugging Face's codes become their names."""
+    table = detect.open_table(file, request)
+    sample = table.sample
+    paths = [name for name in sample.column_names if holds_paths(single_chunk(sample[name]))]
+    label = _label_name(file.name, sample.column_names, request, ids + paths)
+    keys = set(map(fold, [*ids, *paths, "id"]))
+    names = [label, *(name for name in sample.column_names if fold(name) in keys and name != label)]
+    chunks = [chunk.select(names) for chunk, _ in table.read([], names, 2**16)]
+    try:
+        whole = pa.concat_tables(chunks or [sample.select(names)], promote_options="permissive")
+    except pa.ArrowException:
+        raise InputError(f"{file.name} has labels of several types. Save them as text.") from None
+    if class_names := table.class_names.get(label):
+        whole = whole.set_column(0, label, name_codes(single_chunk(whole[label]), class_names))
+    return whole.rename_columns(["label", *names[1:]])
+
+
+def name_codes(codes: pa.Array, names: list[str]) -> pa.Array:
+    """The names of the codes 0, 1, ... A code of -1 is no label, and any other stays as it is."""
+    known: dict[str, str | None] = {str(code): name for code, name in enumerate(names)}
+    are_codes = list(known) == names
+    known["-1"] = None
+    encoded = codes.cast(pa.string()).dictionary_encode()
+    distinct = texts([known.get(code, code) for code in encoded.dictionary.to_pylist()])
+    return (distinct.cast(codes.type) if are_codes else distinct).take(encoded.indices)
+
+
+def _text_table(file: InputFile, request: Request, rows: int | None) -> pa.Table:
+    """One label to a line, or columns under a header, or a picture's path and its label."""
+    import pyarrow.csv
+
+    from shardscore.storage.readers.formats import text
+
+    with text.open_lines(file, request.encoding or text.detect_encoding(file)) as lines:
+        blocks, count = [first := lines.line()], 0
+        separator = _separator(first)
+        while block := lines.block(text.BLOCK_CHARACTERS):
+            blocks.append(block)
+            count += block.rstrip().count("\n")
+            if rows is not None and count > 2 * rows and not separator:
+                raise InputError(
+                    f"There are {rows:,} rows but over {count:,} labels in {file.name}. "
+                    "Give one label for each row."
+                )
+    with file.explained():
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(("".join(blocks).rstrip("\n") + "\n").encode()),
+            pyarrow.csv.ReadOptions(autogenerate_column_names=True),
+            pyarrow.csv.ParseOptions(delimiter=separator or "\x1f", ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(
+                column_types={f"f{at}": pa.string() for at in range(len(first) + 1)}
+            ),
+        )
+    names = [column[0].as_py().strip() for column in table.itercolumns()]
+    if len(names) == 2 and is_picture_name(names[0]):
+        return table.rename_columns(["path", "label"])
+    if len(names) == 1 and not _is_heading(table.column(0), request, rows):
+        return table.rename_columns(["label"])
+    if len(names) == 2 and holds_paths(single_chunk(table.column(0))):
+        names[0] = "path"
+    return table.slice(1).rename_columns(names)
+
+
+def _separator(line: str) -> str | None:
+    """A space parts cells only after a picture's path, since a label may have one."""
+    bare = re.sub(r'"[^"]*"', "", line)
+    found = next((mark for mark in "\t,;" if mark in bare), None)
+    return found or (" " if is_picture_name(bare.strip().rpartition(" ")[0]) else None)
+
+
+def _is_heading(lines: pa.ChunkedArray, request: Request, rows: int | None) -> bool:
+    """Whether the first line is named as a heading, or is one word too many that never recurs."""
+    first = lines[0].as_py().strip()
+    if request.label is not None and fold(first) == fold(request.label):
+        return len(lines) != rows
+    if pc.index(lines.slice(1), lines[0]).as_py() >= 0 or not re.search(r"[^\W\d]", first):
+        return False
+    return len(lines) - 1 == rows or (fold(first) in _LABEL_NAMES and first != "y")

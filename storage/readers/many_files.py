@@ -1,0 +1,120 @@
+"""Several files as one data set. The first with rows settles the layout, and the rest follow."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+
+from shardscore.errors import InputError
+from shardscore.storage.ahead import map_ahead
+from shardscore.storage.readers.columns.roles import fold
+from shardscore.storage.readers.doubts import Doubt, ask
+from shardscore.storage.readers.files import InputFile, is_remote
+from shardscore.storage.readers.formats import detect
+from shardscore.storage.readers.formats.tables import Table
+from shardscore.storage.readers.one_file import file_source
+from shardscore.storage.readers.pictures import shape_text
+from shardscore.storage.readers.source import Batch, Request, Source, Span
+from shardscore.storage.schema import InputRange, Layout
+
+
+def no_rows(name: str) -> InputError:
+    return InputError(f"There are no rows in {name}. Check that it is the right data.")
+
+
+def files_source(name: str, files: list[InputFile], request: Request) -> Source:
+    first, rest = _first_with_rows(name, files, request)
+    layout = first.layout
+
+    def following(file: InputFile) -> Source | None:
+        source = follow(file, request, layout)
+        ask(source.doubts if source else ())
+        return source
+
+    def sources() -> Iterator[Source]:
+        yield first
+        known = set(map(fold, layout.columns))
+        for source in filter(None, map_ahead(following, rest, 8 if is_remote(name) else 1)):
+            for column in source.layout.columns if source.layout.named else ():
+                note = f"column {column!r} (not in the first file)"
+                if fold(column) not in known and note not in layout.left_out:
+                    layout.left_out.append(note)
+            yield source
+
+    def batches() -> Iterator[Batch]:
+        for source in sources():
+            yield from source.batches()
+
+    def ranges(wanted: int) -> list[list[InputRange]]:
+        shards: list[list[InputRange]] = []
+        total = in_shard = 0
+        for [found] in (shard for source in sources() for shard in source.ranges(wanted)):
+            if not shards or in_shard + found.rows > wanted:
+                shards.append([])
+                in_shard = 0
+            shards[-1].append(msgspec.structs.replace(found, first_row=total))
+            total, in_shard = total + found.rows, in_shard + found.rows
+        return shards
+
+    rows = None if rest else first.rows
+    return Source(name, layout, batches, doubts=first.doubts, rows=rows, ranges=ranges)
+
+
+def _first_with_rows(
+    name: str, files: list[InputFile], request: Request
+) -> tuple[Source, list[InputFile]]:
+    """The first file's rows, and the files after it."""
+    rest = list(files)
+
+    def later_tables(request: Request) -> Iterator[Table]:
+        for file in rest:
+            is_table = detect.open_arrays(file) is None
+            if is_table and len((table := detect.open_table(file, request)).sample):
+                yield table
+
+    while rest:
+        file = rest.pop(0)
+        if source := file_source(file, request, later=later_tables if rest else None):
+            return source, rest
+    raise no_rows(name)
+
+
+def follow(
+    file: InputFile, request: Request, layout: Layout, span: Span | None = None
+) -> Source | None:
+    """A file's rows, read as the layout says, with its columns spelled as they are there."""
+    like = layout
+    if request.like and not layout.image_shape:
+        like = msgspec.structs.replace(layout, image_shape=request.like.image_shape)
+    ids = tuple(layout.ids) or request.ids
+    request = replace(request, like=like, ids=ids, label=request.label or layout.label)
+    if (source := file_source(file, request, span)) is None:
+        return None
+    names = dict(zip(source.layout.ids, layout.ids, strict=False))
+    names |= zip(source.layout.slices, layout.slices, strict=False)
+
+    def rename(batch: Batch) -> Batch:
+        batch.columns = {names[k]: column for k, column in batch.columns.items() if k in names}
+        batch.untyped = frozenset(name and names.get(name, name) for name in batch.untyped)
+        return batch
+
+    doubts = [*source.doubts, *shape_doubts(source, request)]
+    return replace(source, batches=lambda: map(rename, source.batches()), doubts=doubts)
+
+
+def shape_doubts(source: Source, request: Request) -> list[Doubt]:
+    """Rows of one size may differ in shape. Flat rows match any, and axes of 1 do not count."""
+    ours, theirs = source.layout.image_shape, request.like and request.like.image_shape
+    if not ours or not theirs or "shape" in request.accept:
+        return []
+    axes = [[size for size in shape if size > 1] for shape in (ours, theirs)]
+    if axes[0] == axes[1] or min(map(len, axes)) < 2:
+        return []
+    return [
+        Doubt(
+            f"The rows of {source.name} have the shape {shape_text(ours)}, but those that they "
+            f"must match have {shape_text(theirs)}.",
+            "Put the axes in the same order (numpy.transpose), or compare the values as they lie "
+            "with --accept shape.",
+        )
+    ]

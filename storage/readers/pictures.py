@@ -1,0 +1,244 @@
+"""Encoded pictures as pixels: upright, of one size and with one set of channels."""
+
+import io
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+
+from shardscore.errors import InputError
+from shardscore.storage.ahead import map_ahead
+from shardscore.storage.readers.doubts import Doubt, ask
+from shardscore.storage.readers.parallel import reading_threads
+from shardscore.storage.readers.source import MOST_FEATURES, Matrix, Problems, Request
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SAMPLE_PICTURES = 64
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_DEEP_GREY_MODES = ("I", "I;16", "I;16B", "F")
+_ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+
+Item = TypeVar("Item")
+Load = Callable[[Item], bytes | None]
+"""Gives a picture's encoded bytes, or None if it is missing."""
+
+
+class _Header(NamedTuple):
+    size: tuple[int, ...]
+    """Height and width, when upright."""
+    channels: int
+
+
+def is_picture_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def is_picture_shape(shape: Sequence[int]) -> bool:
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] in _MODES)
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def settle_shape(
+    sample: Sequence[Item], load: Load[Item], where: str, width: int | None, request: Request
+) -> tuple[list[int] | None, list[Doubt]]:
+    """The shape in which pictures are read, or None if the sample has none.
+
+    `width` is the number of values that each must have, if earlier data has settled it.
+    """
+    _silence_pillow()
+    found = map_ahead(lambda item: _header(load(item), where), sample, reading_threads())
+    if not (headers := [header for header in found if header]):
+        return None, []
+    sizes = [size for size, _ in Counter(header.size for header in headers).most_common()]
+    size, differing = request.image_size or sizes[0], sizes[:2]
+    known = request.like.image_shape if request.like else None
+    if known and is_picture_shape(known) and math.prod(known) == width and not request.image_size:
+        differing = list(dict.fromkeys([tuple(known[:2]), sizes[0]]))
+        as_they_are = "shape" in request.accept and math.prod(size) == math.prod(known[:2])
+        size = size if as_they_are else differing[0]
+    channels = _channels(headers, request)
+    if width and width % math.prod(size) == 0 and width // math.prod(size) in _MODES:
+        channels = width // math.prod(size)
+    shape = [*size, channels] if channels > 1 or request.for_model else list(size)
+    if math.prod(shape) > MOST_FEATURES:
+        raise InputError(
+            f"{where} has pictures of {shape_text(shape)}, which is over {MOST_FEATURES:,} values. "
+            "Make them smaller with --image-size, such as 224x224."
+        )
+    if len(differing) > 1 and _sizes_are_in_doubt(request):
+        return shape, [_size_doubt(where, *differing)]
+    return shape, []
+
+
+def _sizes_are_in_doubt(request: Request) -> bool:
+    return request.image_size is None and "shape" not in request.accept
+
+
+def _size_doubt(where: str, usual: Sequence[int], other: Sequence[int]) -> Doubt:
+    return Doubt(
+        f"Pictures differ in size: {where} has one of {shape_text(other)}, where others are "
+        f"{shape_text(usual)}.",
+        f"Resize them all with --image-size {shape_text(usual)}, or go on with --accept shape.",
+    )
+
+
+def _channels(headers: list[_Header], request: Request) -> int:
+    """Colour, unless under a tenth of the pictures have it; alpha only if all of them do."""
+    colour = 10 * sum(header.channels >= 3 for header in headers) >= len(headers)
+    alpha = all(header.channels in (2, 4) for header in headers) and not request.for_model
+    return (3 if colour else 1) + alpha
+
+
+def _silence_pillow() -> None:
+    """It warns of large pictures and odd metadata. `catch_warnings` is not safe with threads."""
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+def _header(content: bytes | None, where: str) -> _Header | None:
+    from PIL import Image
+
+    try:
+        image = Image.open(io.BytesIO(content or b""), formats=_FORMATS)
+        size = image.size if _is_sideways(image) else image.size[::-1]
+    except Image.DecompressionBombError:
+        raise InputError(f"{where} has a picture too large to decode. Resize it.") from None
+    except Exception:  # Pillow's decoders raise many unrelated types.
+        return None
+    return _Header(size, 3 if image.mode in ("P", "CMYK") else len(image.getbands()))
+
+
+def _is_sideways(image: "Image") -> bool:
+    """Only for metadata before the pixels, since Pillow would decode them to look behind."""
+    return "exif" in image.info and image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
+
+
+def decode_pictures(
+    items: Sequence[Item],
+    load: Load[Item],
+    shape: list[int],
+    request: Request,
+    problems: Problems,
+    *,
+    where: str,
+    place: str = "",
+) -> Matrix:
+    """A row of pixels for each picture, decoded on all cores. `place` ends each reason."""
+    _silence_pillow()
+    pixels = np.zeros((len(items), *shape), np.uint8)
+
+    def decode(rows: range) -> list[tuple[int, Matrix | _Header | str]]:
+        """Fill the rows of `pixels`, and return what does not fit there."""
+        misfits = []
+        for row in rows:
+            content = load(items[row])
+            if content and _decode_plain(content, pixels[row]):
+                continue
+            found = _decode(content, shape, resize=request.image_size is not None)
+            if isinstance(found, np.ndarray) and found.dtype == np.uint8:
+                pixels[row] = found
+            else:
+                misfits.append((row, found))
+        return misfits
+
+    threads = reading_threads()
+    step = max(1, -(-len(items) // (4 * threads)))
+    parts = [range(len(items))[start : start + step] for start in range(0, len(items), step)]
+    misfits = [misfit for part in map_ahead(decode, parts, threads) for misfit in part]
+    for row, found in misfits:
+        if isinstance(found, str):
+            problems.setdefault(row, found + place)
+        elif isinstance(found, _Header):
+            if request.role == "train" and _sizes_are_in_doubt(request):
+                ask([_size_doubt(where, shape[:2], found.size)])
+            problems.setdefault(row, f"image{place} is not {shape_text(shape[:2])} (--image-size)")
+        else:
+            pixels = pixels.astype(np.promote_types(pixels.dtype, found.dtype), copy=False)
+            pixels[row] = found
+    return pixels.reshape(len(items), math.prod(shape))
+
+
+def _decode_plain(content: bytes, out: Matrix) -> bool:
+    """Decode a PNG or JPEG that needs no turning or converting, if it has the shape of `out`.
+
+    Pillow gives the same pixels, but parses in Python, which for small pictures is most of the
+    work and cannot be shared among threads.
+    """
+    import imagecodecs
+
+    with suppress(ValueError, RuntimeError):
+        if content.startswith(b"\x89PNG") and _is_plain_png(content):
+            imagecodecs.png_decode(content, out=out)
+            return True
+        if content.startswith(b"\xff\xd8") and _is_plain_jpeg(content, out):
+            imagecodecs.jpeg8_decode(content, out=out)
+            return True
+    return False
+
+
+def _is_plain_png(content: bytes) -> bool:
+    """Whether it has 8 bits a channel, no interlacing, and no colour profile or orientation."""
+    first_chunk = content[37:41]
+    if first_chunk == b"pHYs":
+        first_chunk = content[58:62]
+    plain_header = content[24:25] == b"\x08" and content[28:29] == b"\0"
+    return plain_header and first_chunk == b"IDAT" and b"eXIf" not in content
+
+
+def _is_plain_jpeg(content: bytes, out: Matrix) -> bool:
+    """Whether it is whole, since libjpeg would make up the rest, and is neither turned nor CMYK."""
+    may_be_turned = b"Exif\0" in content or b"tiff:Orientation" in content
+    return content.endswith(b"\xff\xd9") and not may_be_turned and out.shape[2:] != (4,)
+
+
+def _decode(content: bytes | None, shape: list[int], *, resize: bool) -> Matrix | _Header | str:
+    """The pixels, or the header of a picture of another size, or why there is neither."""
+    from PIL import Image, ImageOps
+
+    if not content:
+        return "missing image"
+    height, width, channels = (*shape, 1)[:3]
+    try:
+        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if resize:
+            # A JPEG can be decoded at a fraction of its size, in a fraction of the time.
+            image.draft(None, (2 * max(height, width),) * 2)
+        elif sorted(image.size) != sorted((height, width)):
+            return _Header(image.size if _is_sideways(image) else image.size[::-1], channels)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode in _DEEP_GREY_MODES:
+            image = image.convert("F" if image.mode == "F" else "I")
+        elif image.mode != _MODES[channels]:
+            image = image.convert(_MODES[channels])
+        if image.size != (width, height):
+            if not resize:
+                return _Header(image.size[::-1], channels)
+            image = image.resize((width, height), Image.Resampling.BILINEAR)
+        values = np.asarray(image).reshape(height, width, -1)
+    except Image.DecompressionBombError:
+        return "image too large"
+    except Exception:  # Pillow's decoders raise many unrelated types.
+        return "broken image"
+    return np.broadcast_to(values, (height, width, channels)).reshape(shape)
+
+
+def resize_pixels(rows: Matrix, size: tuple[int, int]) -> Matrix:
+    """Pictures held as an array (rows, height, width, and perhaps channels), at another size."""
+    from PIL import Image
+
+    planes = np.moveaxis(rows.reshape(*rows.shape[:3], -1), 3, 1)
+    planes = planes.astype(np.uint8 if rows.dtype == np.uint8 else np.float32)
+    resized = np.empty((*planes.shape[:2], *size), planes.dtype)
+    for at in np.ndindex(planes.shape[:2]):
+        resized[at] = Image.fromarray(planes[at]).resize(size[::-1], Image.Resampling.BILINEAR)
+    return np.moveaxis(resized, 1, 3)
