@@ -3,27 +3,60 @@
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from shardscore.errors import DamagedFileError, InputError, JobFailedError
+from shardscore.errors import BrokerError, InputError, JobFailedError, StoreError
 from shardscore.jobs.job import Job, new_job_id
 from shardscore.jobs.schedules import log
-from shardscore.jobs.schedules.advance import advance, fire
+from shardscore.jobs.schedules.advance import advance
+from shardscore.jobs.schedules.checks import checked_definition
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.jobs.schedules.history import history_rows
 from shardscore.jobs.schedules.log import Schedule
-from shardscore.jobs.spec import clean_options, read_toml, with_absolute_paths
+from shardscore.jobs.spec import read_toml
 from shardscore.storage import open_store
-from shardscore.storage.store import Location, Store
+from shardscore.storage.store import Location, Store, StoreUnavailableError
 
-__all__ = ["accept", "add", "apply", "history", "list_all", "pause", "remove", "resume", "run_now"]
+if TYPE_CHECKING:
+    from shardscore.jobs.dispatch.broker import Broker
 
-_OWN_KEYS = ("cron", "timezone", "notify_env", "keep")
+__all__ = [
+    "accept",
+    "add",
+    "apply",
+    "history",
+    "list_all",
+    "pause",
+    "remove",
+    "resume",
+    "run_now",
+    "try_alert",
+]
+
+_log = logging.getLogger(__name__)
+
+
+def _for_writing(store: Location, url: str | None) -> "Broker":
+    """Open the store and its broker, unless the workers there are too old for what we write."""
+    from shardscore.jobs.dispatch.broker import shared_broker
+
+    broker = shared_broker(url, open_store(store))
+    broker.check_versions()
+    return broker
+
+
+def _append(broker: "Broker", schedule: Schedule, event: log.Event) -> bool:
+    from shardscore.jobs.dispatch.client import report_schedule_change
+
+    if written := schedule.append(event):
+        report_schedule_change(broker)
+    return written
 
 
 def add(
@@ -34,68 +67,54 @@ def add(
     notify_env: str | None = None,
     keep: int | None = None,
     store: Location = None,
+    broker: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Check a job's options and run it on a cron expression. Return the schedule's description."""
-    schedule = Schedule(open_store(store), name)
+    opened = _for_writing(store, broker)
+    schedule = Schedule(opened.store, name)
     given = {"cron": cron, "timezone": timezone, "notify_env": notify_env, "keep": keep, **options}
-    definition = _definition(schedule, given, Path())
+    definition = checked_definition(schedule, given, Path())
     if schedule.definition not in (None, definition):
         raise InputError(
             f"The schedule {name} exists with other settings. Remove it first, or change it with "
             "`shardscore schedule apply`."
         )
-    return _define(schedule, definition)
+    return _define(opened, schedule, definition)
 
 
-def apply(file: str | os.PathLike[str], *, store: Location = None) -> list[dict[str, Any]]:
+def apply(
+    file: str | os.PathLike[str], *, store: Location = None, broker: str | None = None
+) -> list[dict[str, Any]]:
     """Add or update the `[schedules.NAME]` tables of a TOML file. A second time does nothing."""
-    tables, opened = read_toml(file).get("schedules"), open_store(store)
+    tables, opened = read_toml(file).get("schedules"), _for_writing(store, broker)
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise InputError(f"{file} must have a [schedules.NAME] table for each schedule.")
     checked = []
     for name, table in tables.items():
         try:
-            schedule = Schedule(opened, name)
-            checked.append((schedule, _definition(schedule, table, Path(file).parent)))
+            schedule = Schedule(opened.store, name)
+            checked.append((schedule, checked_definition(schedule, table, Path(file).parent)))
         except InputError as error:
             raise InputError(f"In [schedules.{name}] of {file}: {error}") from None
-    return [_define(*pair) for pair in checked]
+    return [_define(opened, *pair) for pair in checked]
 
 
-def _definition(schedule: Schedule, given: dict[str, Any], folder: Path) -> Definition:
-    from shardscore.jobs.submit.submit import rehearse, resolve
+def _define(broker: "Broker", schedule: Schedule, definition: Definition) -> dict[str, Any]:
+    from shardscore.jobs.schedules.alerts import fleets_with
 
-    given = {key.replace("-", "_"): value for key, value in given.items()}
-    own = {key: given.pop(key) for key in _OWN_KEYS if key in given}
-    options = with_absolute_paths(clean_options(given), folder)
-    for name in ("baseline", "model_from"):
-        if options.get(name) == "latest":
-            options[name] = Job.find(schedule.store, "latest").id
-    try:
-        options = msgspec.json.decode(msgspec.json.encode(options))
-        definition = msgspec.convert(own | {"options": options}, Definition)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{error}.") from None
-    definition.check()
-    if definition == schedule.definition:
-        return definition
-    today = definition.options_for(datetime.now(UTC), None)
-    if any(map(definition.is_dated, ("train", "train_labels", "model_from"))):
-        resolve(schedule.store, today)
-    else:  # A dated test set, or an empty folder, may not have its rows yet.
-        test = options.get("test", "")
-        awaited = any(map(definition.is_dated, ("test", "test_labels")))
-        awaited |= os.path.isdir(test) and not os.listdir(test)
-        rehearse(schedule.store, today, with_test=not awaited)
-    return definition
-
-
-def _define(schedule: Schedule, definition: Definition) -> dict[str, Any]:
     _ = schedule.store.id
     while schedule.definition != definition:
         advance(schedule, now := datetime.now(UTC))
-        schedule.append(log.Defined(definition, now))
+        _append(broker, schedule, log.Defined(definition, now))
+    with suppress(BrokerError):
+        if (variable := definition.notify_env) and not fleets_with(broker, variable):
+            _log.warning(
+                "No running worker has a URL in the variable %s, so nobody would be alerted. Set "
+                "it for `shardscore worker`, then try `shardscore schedule try-alert %s`.",
+                variable,
+                schedule.name,
+            )
     return _describe(schedule)
 
 
@@ -117,8 +136,10 @@ def list_all(*, store: Location = None) -> list[dict[str, Any]]:
         try:
             if (schedule := Schedule(opened, name)).definition:
                 described.append(_describe(schedule))
-        except DamagedFileError as error:
-            logging.getLogger(__name__).warning("%s", error)
+        except StoreUnavailableError:
+            raise
+        except StoreError as error:  # One that cannot be read hides no other.
+            _log.warning("%s", error)
     return described
 
 
@@ -127,35 +148,39 @@ def _unknown(store: Store, name: str) -> InputError:
 
 
 def _change(
-    name: str, store: Location, event: Callable[[Schedule], log.Event], hold: str | None = None
+    name: str, broker: "Broker", event: Callable[[Schedule], log.Event], hold: str | None = None
 ) -> Schedule:
     """Account for the slots up to now, then append an event made from the state as it stands."""
-    schedule = Schedule(open_store(store), name)
+    schedule = Schedule(broker.store, name)
     while True:
         if schedule.definition is None:
             raise _unknown(schedule.store, name)
         advance(schedule, datetime.now(UTC), hold=hold)
-        if schedule.definition and schedule.append(event(schedule)):
+        if schedule.definition and _append(broker, schedule, event(schedule)):
             return schedule
 
 
-def pause(name: str, *, store: Location = None) -> None:
+def pause(name: str, *, store: Location = None, broker: str | None = None) -> None:
     """Skip the schedule's slots until it is resumed."""
-    _change(name, store, lambda _: log.Paused(True), hold="the schedule was paused")
+    opened = _for_writing(store, broker)
+    _change(name, opened, lambda _: log.Paused(True), hold="the schedule was paused")
 
 
-def resume(name: str, *, store: Location = None) -> None:
-    _change(name, store, lambda _: log.Paused(False))
+def resume(name: str, *, store: Location = None, broker: str | None = None) -> None:
+    _change(name, _for_writing(store, broker), lambda _: log.Paused(False))
 
 
-def remove(name: str, *, store: Location = None) -> None:
+def remove(name: str, *, store: Location = None, broker: str | None = None) -> None:
     """Stop the schedule for good. Its history stays readable, and its jobs stay until `gc`."""
-    _change(name, store, lambda _: log.Removed(), hold="the schedule was removed")
+    opened = _for_writing(store, broker)
+    _change(name, opened, lambda _: log.Removed(), hold="the schedule was removed")
 
 
-def run_now(name: str, *, store: Location = None) -> str:
+def run_now(name: str, *, store: Location = None, broker: str | None = None) -> str:
     """Submit a run outside the schedule's slots, and return its job id."""
-    job_id = new_job_id()
+    from shardscore.jobs.schedules.firing import fire
+
+    job_id, opened = new_job_id(), _for_writing(store, broker)
 
     def claim(schedule: Schedule) -> log.Claimed:
         assert schedule.definition
@@ -167,27 +192,38 @@ def run_now(name: str, *, store: Location = None) -> str:
         now = datetime.now(UTC)
         return log.Claimed(now, job_id, schedule.definition.options_for(now, schedule.pinned), True)
 
-    schedule = _change(name, store, claim, hold="a run was started by hand")
-    fire(schedule, job_id)
-    if (finish := schedule.runs[job_id].finish) and finish.error:
-        raise InputError(finish.error)
+    schedule = _change(name, opened, claim, hold="a run was started by hand")
+    if cause := fire(schedule, job_id, opened):
+        raise InputError(cause)
     return job_id
 
 
-def accept(name: str, job_id: str | None = None, *, store: Location = None) -> str:
-    """Pin a run, by default the last that has an accuracy, as the baseline. Return its job id."""
+def accept(
+    name: str, job_id: str | None = None, *, store: Location = None, broker: str | None = None
+) -> str:
+    """Pin a run as the baseline, by default the last that can be one. Return its job id."""
 
     def pin(schedule: Schedule) -> log.Accepted:
-        scored = [
-            k for k, run in schedule.runs.items() if run.finish and run.finish.accuracy is not None
-        ]
-        if not scored or job_id not in (None, *scored):
+        choices = [key for key, run in schedule.runs.items() if schedule.can_pin(run)]
+        if not choices or job_id not in (None, *choices):
             raise InputError(
-                f"{name} has no such run with an accuracy. See `schedule history {name}`."
+                f"{name} has no such run that succeeded with an accuracy, or under --max-drift. "
+                f"See `schedule history {name}`."
             )
-        return log.Accepted(Job.find(schedule.store, job_id or scored[-1]).id)
+        return log.Accepted(Job.find(schedule.store, job_id or choices[-1]).id)
 
-    return str(_change(name, store, pin).pinned)
+    return str(_change(name, _for_writing(store, broker), pin).pinned)
+
+
+def try_alert(name: str, *, store: Location = None, broker: str | None = None) -> str:
+    """Post a test of the schedule's alert, and return who posted it."""
+    from shardscore.jobs.dispatch.broker import shared_broker
+    from shardscore.jobs.schedules import alerts
+
+    schedule = Schedule(open_store(store), name)
+    if schedule.definition is None:
+        raise _unknown(schedule.store, name)
+    return alerts.try_alert(shared_broker(broker, schedule.store), schedule)
 
 
 def history(name: str, *, store: Location = None) -> list[dict[str, Any]]:

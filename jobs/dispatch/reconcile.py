@@ -1,112 +1,136 @@
 """The one recovery path: enqueue each step that is not queued, leased or stored.
 
-Only a few of a job's steps are in the queue at a time, so that jobs share the fleet. The next ones
-wait in a Redis list, from which each finishing step enqueues another: a shortcut only, since every
-round of reconciling rebuilds that list from the store.
+Only a few of a job's steps are in the queue at a time, so that jobs share the fleet. The rest
+stand in the job's waiting line in Redis, from which each finishing step enqueues another. The line
+is a shortcut only, since reconciling refills it from the store.
 """
 
 import logging
+import math
+import statistics
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections import defaultdict
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
+from cachetools.func import ttl_cache
 
 from shardscore.errors import BrokerError, DamagedFileError, StoreError
-from shardscore.jobs.dispatch.broker import (
-    GPU_QUEUE,
-    KEEP_SECONDS,
-    QUEUES,
-    STEP_QUEUE,
-    URGENT_QUEUE,
-    Broker,
-)
-from shardscore.jobs.job import Job, Outcome, Progress, failure, job_ids
-from shardscore.jobs.step import FIT, Action, Step
+from shardscore.jobs.dispatch.broker import GPU_QUEUE, QUEUES, STEP_QUEUE, URGENT_QUEUE, Broker
+from shardscore.jobs.dispatch.broker.leases import KEEP_SECONDS
+from shardscore.jobs.job import Job, Outcome, failure
+from shardscore.jobs.step import Action, Step
 
 log = logging.getLogger(__name__)
 
-_LOOKAHEAD, _LOOKAHEAD_PER_WORKER = 500, 50
+_GUESSED_STEP_SECONDS = 1.0
+_REFUSAL_SECONDS = 5
 
 
-class Reconciler:
-    def __init__(self, broker: Broker) -> None:
-        self._broker = broker
-        self._jobs: dict[str, Job] = {}
+class Backlog(msgspec.Struct):
+    """The unfinished jobs, their steps that are ready or running, and those steps' likely time."""
 
-    def everything(self) -> None:
-        """Reconcile all unfinished jobs, unless another process has done so in the last second."""
-        broker = self._broker
-        if not broker.redis.set(broker.key("reconciling"), 1, nx=True, px=900):
-            return
-        active = job_ids(broker.store, "active")
-        self._jobs = {name: self._jobs.get(name) or Job(broker.store, name) for name in active}
-        backlog = reconcile(broker, list(self._jobs.values()))
-        broker.redis.set(broker.key("backlog"), backlog, ex=30)
+    jobs: int = 0
+    steps: int = 0
+    seconds: float = 0.0
 
 
-def reconcile(broker: Broker, jobs: list[Job]) -> int:
-    """Return how many steps the jobs are ready for."""
-    if not jobs:
-        return 0
-    workers = broker.members("worker")
+def rest_after(seconds: float) -> float:
+    """How long to wait before listing a job's files again, after a listing that took so long.
+
+    A listing grows with the job. Keeping it to a fixed share of the time keeps a shard's cost flat.
+    """
+    return min(20 * seconds, 30)
+
+
+def reconcile(broker: Broker, jobs: list[Job], *, at_once: bool = False) -> Backlog:
+    """Top up each job's share of the queue. Unless `at_once`, its listing may be put off."""
+    backlog, workers = Backlog(), broker.members("worker")
     has_gpu = any(worker.device == "gpu" for worker in workers)
-    queued: dict[str, set[str]] = {job.id: set() for job in jobs}
-    for name in broker.queued(QUEUES if has_gpu else (URGENT_QUEUE, STEP_QUEUE)):
-        job_id, _, step = name.partition(":")
-        queued.get(job_id, set()).add(step)
-    backlog, window = 0, 1 + max(1, -(-len(workers) // len(jobs)))
+    queued = defaultdict[str, set[str]](set, {job.id: set() for job in jobs})
+    for job_id, step in broker.queued(QUEUES if has_gpu else (URGENT_QUEUE, STEP_QUEUE)):
+        queued[job_id].add(step)
     for job in jobs:
-        try:
-            steps = list(map(str, _ready_steps(broker, job)))
-        except StoreError as error:
-            log.warning("%s", error)
-            if isinstance(error, DamagedFileError):
-                fail(broker, job, failure(error))
+        resting = not at_once and broker.notices.get(f"rest:{job.id}", bool)
+        if not resting and not _refill_line(broker, job, queued[job.id]):
             continue
-        backlog += len(steps)
-        steps = steps[: _LOOKAHEAD + _LOOKAHEAD_PER_WORKER * len(workers)]
-        owners = (
-            broker.redis.mget([broker.key("lease", job.id, step) for step in steps])
-            if steps
-            else []
-        )
-        waiting = [s for s, owner in zip(steps, owners, strict=True) if not owner]
-        idle = len(waiting) == len(steps) and not queued[job.id]
-        waiting = [step for step in waiting if step not in queued[job.id]]
-        room, todo = max(0, window - len(queued[job.id])), broker.key("todo", job.id)
-        pipeline = broker.redis.pipeline().delete(todo)
-        if later := waiting[room:]:
-            pipeline.rpush(todo, *later).expire(todo, 600)
-        pipeline.execute()
-        for place, step in enumerate(waiting[:room]):
-            # A job with nothing under way goes first, so it waits only for a running shard.
-            queue = URGENT_QUEUE if idle and place == 0 else STEP_QUEUE
-            broker.send(job.id, step, GPU_QUEUE if step == str(FIT) and has_gpu else queue)
+        under_way = queued[job.id] | broker.leases.held(job.id)
+        steps = max(1, len(under_way) + broker.count_waiting(job.id))
+        pace = broker.notices.recent_samples(f"pace:{job.id}") or [_GUESSED_STEP_SECONDS]
+        backlog.jobs += 1
+        backlog.steps += steps
+        backlog.seconds += steps * statistics.median(pace)
+        share = 1 + max(1, math.ceil(len(workers) / len(queued)))
+        enqueue_next(broker, job, share - len(queued[job.id]), urgent=not under_way)
     return backlog
 
 
-def _ready_steps(broker: Broker, job: Job) -> list[Step]:
+def _refill_line(broker: Broker, job: Job, queued: set[str]) -> bool:
+    """Return whether the job needs workers. Whatever is wrong with it stops no other job."""
+    started = time.monotonic()
+    try:
+        steps = _ready_steps(broker, job)
+    except BrokerError:
+        raise
+    except DamagedFileError as error:
+        log.warning("%s", error)
+        fail(broker, job, failure(error))
+        return False
+    except Exception as error:
+        refuse(broker, job, str(failure(error).error))
+        return False
+    if steps is None:
+        return False
+    under_way = queued | broker.leases.held(job.id)
+    add_to_line(broker, job, [step for step in steps if str(step) not in under_way])
+    broker.notices.put(f"rest:{job.id}", True, rest_after(time.monotonic() - started))
+    return True
+
+
+def _ready_steps(broker: Broker, job: Job) -> list[Step] | None:
+    """None for a job that has ended, which leaves the index, or that does not exist yet."""
     if not job.is_submitted():
-        return []
+        return None
     if (unsaved := unsaved_failure(broker, job)) is not None:
         job.finish(unsaved)
-    if steps := job.next_steps():
+    if (steps := job.next_steps()) or not job.has_ended():
         return steps
     job.deactivate()
     broker.forget(job.id)
     if not job.has_ended() and job.is_submitted():  # It was resumed just now.
         job.activate()
-    return []
+    return None
 
 
-def follow(broker: Broker, job: Job, finished: Step) -> None:
-    """Enqueue what comes after a step, without waiting for the next round."""
-    if finished.action is Action.SCORE and (step := broker.redis.lpop(broker.key("todo", job.id))):
-        broker.send(job.id, step, STEP_QUEUE)
-    else:
-        reconcile(broker, [job])
+def add_to_line(broker: Broker, job: Job, steps: list[Step]) -> None:
+    """Shards stand in their order, behind the other steps, on which they may depend."""
+    places = {str(step): step.shard if step.action is Action.SCORE else -1 for step in steps}
+    broker.add_waiting(job.id, places)
+
+
+def enqueue_next(broker: Broker, job: Job, most: int, *, urgent: bool = False) -> int:
+    """Move steps from a job's line to the queue, and return how many there were.
+
+    The first step of an `urgent` job waits for one running shard, not for the queue.
+    """
+    steps = broker.take_waiting(job.id, most) if most > 0 else []
+    for place, step in enumerate(steps):
+        queue = URGENT_QUEUE if urgent and place == 0 else STEP_QUEUE
+        is_fit = step.startswith(Action.FIT)
+        if is_fit and any(worker.device == "gpu" for worker in broker.members("worker")):
+            queue = GPU_QUEUE
+        broker.send(job.id, step, queue)
+    return len(steps)
+
+
+def enqueue_after(broker: Broker, job: Job, finished: Step) -> None:
+    """Keep a job going when one of its steps has finished, without waiting for the next round."""
+    is_shard = finished.action in (Action.SCORE, Action.ENCODE)
+    if is_shard and (enqueue_next(broker, job, 1) or broker.leases.held(job.id, most=1)):
+        return  # The last of them to finish will look in the store.
+    reconcile(broker, [job], at_once=True)
 
 
 def fail(broker: Broker, job: Job, outcome: Outcome) -> None:
@@ -114,61 +138,37 @@ def fail(broker: Broker, job: Job, outcome: Outcome) -> None:
     try:
         job.finish(outcome)
     except StoreError:
-        broker.redis.set(
-            broker.key("failure", job.id), msgspec.json.encode(outcome), ex=KEEP_SECONDS
-        )
+        broker.notices.put(f"failure:{job.id}", outcome, KEEP_SECONDS)
 
 
 def unsaved_failure(broker: Broker, job: Job) -> Outcome | None:
-    saved = broker.redis.get(broker.key("failure", job.id))
-    return msgspec.json.decode(saved, type=Outcome) if saved else None
+    return broker.notices.get(f"failure:{job.id}", Outcome)
 
 
-def cluster_view(broker: Broker, job: Job) -> dict[str, Any]:
-    """What only Redis can add to the status of an unfinished job."""
-    try:
-        with broker.explained():
-            if outcome := unsaved_failure(broker, job):
-                return {"state": outcome.state, "error": outcome.error, "seconds_left": None}
-            note = broker.idle_reason()
-    except BrokerError as error:
-        note = str(error)
-    return {"note": note, "seconds_left": None} if note else {}
+def refuse(broker: Broker, job: Job, reason: str) -> None:
+    """Leave a job to others, and say why: in the log, and to whoever asks after the job."""
+    warn_once(f"Job {job.id} is left alone. {reason}")
+    broker.notices.put(f"refusal:{job.id}", reason, _REFUSAL_SECONDS)
 
 
-def wait(
-    broker: Broker,
-    job: Job,
-    progress: Progress,
-    timeout_seconds: float | None,
-    mend: Callable[[], object],
-) -> None:
-    """Wait for a job to succeed, calling `mend` each second. Redis may come and go meanwhile."""
-    started = time.monotonic()
-    checked, shown, said = started - 0.8, 0.0, None
-    while (outcome := job.outcome()) is None:
-        now = time.monotonic()
-        if timeout_seconds is not None and now - started > timeout_seconds:
-            raise TimeoutError(f"Job {job.id} is still unfinished after {timeout_seconds:g} s.")
-        if now - checked >= 1:
-            checked, note = now, None
-            if (status := Job.find(job.store, job.id).status())["state"] == "failed":
-                outcome = Outcome("failed", status["error"])
-                break
-            try:
-                with broker.explained():
-                    if outcome := unsaved_failure(broker, job):
-                        break
-                    mend()
-                    note = broker.idle_reason() if now - started > 3 and job.is_active() else None
-            except BrokerError as error:
-                note = f"{error} Still waiting."
-            if note and note != said:
-                log.warning("%s", note)
-            said = note
-        if now - shown >= 0.3:
-            shown = now
-            with suppress(StoreError):
-                progress(*job.progress())
-        time.sleep(min(0.2, max(0.005, (now - started) / 50)))
-    job.require_success(outcome)
+def refusal(broker: Broker, job: Job) -> str | None:
+    reason = broker.notices.get(f"refusal:{job.id}", str)
+    return reason and f"A worker has left this job alone. {reason}"
+
+
+@ttl_cache(maxsize=1000, ttl=600)
+def warn_once(message: str) -> None:
+    """Once in ten minutes, since what is tried each second goes wrong each second."""
+    log.warning("%s", message)
+
+
+def _later(module: str, name: str) -> Any:
+    """The old names, until api.py has switched."""
+    return lambda *given: getattr(import_module(f"{__package__}.{module}"), name)(*given)
+
+
+def Reconciler(broker: Broker) -> Any:
+    return SimpleNamespace(everything=None)
+
+
+cluster_view, wait = _later("client", "cluster_view"), _later("wait", "wait")

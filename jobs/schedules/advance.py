@@ -1,11 +1,11 @@
 """Moving a schedule on to a given time. Any number of processes may do so at once."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import islice, takewhile
 
 from shardscore.errors import DamagedFileError
 from shardscore.jobs.cleanup import needed_baselines, remove_job
-from shardscore.jobs.job import Job, failure, job_ids, new_job_id
+from shardscore.jobs.job import Job, job_ids, new_job_id
 from shardscore.jobs.schedules.definition import PINNED
 from shardscore.jobs.schedules.log import (
     Claimed,
@@ -33,12 +33,13 @@ def ended(schedule: Schedule) -> Finished | None:
     job = Job(schedule.store, schedule.current.claim.job_id)
     if (outcome := job.ending()) is None:
         return None
+    time = datetime.fromtimestamp(outcome.time, UTC)
     if outcome.state != "succeeded":
-        return Finished(outcome.state, outcome.error)
+        return Finished(outcome.state, outcome.error, time=time)
     try:
         report = job.report()
     except DamagedFileError as error:
-        return Finished("failed", str(error))
+        return Finished("failed", str(error), time=time)
     gate = report["gate"]
     failed = [check["message"] for check in gate["checks"] if not check["passed"]] if gate else []
     return Finished(
@@ -47,6 +48,9 @@ def ended(schedule: Schedule) -> Finished | None:
         accuracy_interval=report["accuracy_interval"],
         gate_passed=gate and gate["passed"],
         gate_message=" ".join(failed) or None,
+        drift=report.get("drift"),
+        input_hash=report["inputs"]["test"]["hash"],
+        time=time,
     )
 
 
@@ -63,22 +67,6 @@ def _due(schedule: Schedule, now: datetime, hold: str | None) -> Event | None:
     if schedule.current or hold:
         return Skipped(due, hold or "the last run had not finished")
     return Claimed(due[0], new_job_id(), definition.options_for(due[0], schedule.pinned))
-
-
-def fire(schedule: Schedule, job_id: str) -> None:
-    """Submit a claimed run's job, reading its inputs now, or record why that cannot be done."""
-    from shardscore.jobs.submit.submit import submit
-
-    try:
-        submit(schedule.store, schedule.runs[job_id].claim.options, runs_it=False, job_id=job_id)
-    except Exception as error:
-        give_up(schedule, job_id, str(failure(error).error))
-
-
-def give_up(schedule: Schedule, job_id: str, cause: str) -> None:
-    schedule.refresh()
-    while schedule.runs[job_id].finish is None and not Job(schedule.store, job_id).is_submitted():
-        schedule.append(Finished("failed", cause))
 
 
 def protected_jobs(store: Store) -> set[str]:

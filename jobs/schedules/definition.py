@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -48,10 +48,13 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
 
     def slots_after(self, moment: datetime) -> Iterator[datetime]:
         """In UTC. A fixed local time fires once a day, whichever way the clocks change."""
-        start = moment.astimezone(ZoneInfo(self.timezone))
-        for local in CronSim(_NICKNAMES.get(self.cron, self.cron), start):
-            if (slot := local.astimezone(UTC)) > moment:
-                yield slot
+        cron = _NICKNAMES.get(self.cron, self.cron)
+        start = (moment.astimezone(UTC) - timedelta(minutes=1)).astimezone(ZoneInfo(self.timezone))
+        # cronsim keeps that rule only without a field of seconds, so those are added here.
+        seconds = sorted(CronSim(cron, start).seconds)
+        for minute in CronSim(" ".join(cron.split()[-5:]), start):
+            slots = (minute.astimezone(UTC) + timedelta(seconds=second) for second in seconds)
+            yield from (slot for slot in slots if slot > moment)
 
     def is_dated(self, option: str) -> bool:
         return bool(_DATE.search(self.options.get(option) or ""))
@@ -65,4 +68,5 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
             options["baseline"] = pinned
             if pinned is None:
                 options.pop("max_drop", None)
+                options.pop("max_drift", None)
         return options

@@ -2,33 +2,60 @@
 
 from typing import Any
 
-import msgspec
-
 from shardscore.jobs.job import Job
 from shardscore.jobs.schedules.advance import ended
 from shardscore.jobs.schedules.log import Finished, Run, Schedule
 
+_FROM_THE_FINISH = (
+    "state",
+    "error",
+    "accuracy",
+    "accuracy_interval",
+    "gate_passed",
+    "gate_message",
+    "drift",
+)
+
 
 def history_rows(schedule: Schedule) -> list[dict[str, Any]]:
-    runs = [(run.claim.slot, _run_row(schedule, run)) for run in schedule.runs.values()]
-    blank = {"job_id": None, **msgspec.structs.asdict(Finished("skipped"))}
-    blank |= {"manual": False, "pinned": False, "alert": None}
-    skips = [
-        (slot, blank | {"reason": skip.reason}) for skip in schedule.skips for slot in skip.slots
+    dated = [
+        (run.claim.slot, run_row(schedule, run, run.finish or _so_far(schedule, run)))
+        for run in schedule.runs.values()
     ]
-    rows = sorted(runs + skips, key=lambda pair: pair[0])
-    return [{"slot": slot.isoformat()} | row for slot, row in rows]
+    skipped = _blank_row(schedule, Finished("skipped"))
+    for skip in schedule.skips:
+        dated += [(slot, skipped | {"reason": skip.reason}) for slot in skip.slots]
+    dated.sort(key=lambda pair: pair[0])
+    return [{"slot": slot.isoformat()} | row for slot, row in dated]
 
 
-def _run_row(schedule: Schedule, run: Run) -> dict[str, Any]:
-    job, finish = Job(schedule.store, run.claim.job_id), run.finish or ended(schedule)
-    if finish is None:
-        finish = Finished("running" if job.store.exists(job.path("started")) else "queued")
+def _so_far(schedule: Schedule, run: Run) -> Finished:
+    """How the current run stands. It may have ended without the log saying so yet."""
+    job = Job(schedule.store, run.claim.job_id)
+    has_started = job.store.exists(job.path("started"))
+    return ended(schedule) or Finished("running" if has_started else "queued")
+
+
+def _blank_row(schedule: Schedule, finish: Finished) -> dict[str, Any]:
     return {
-        "job_id": job.id,
-        **msgspec.structs.asdict(finish),
-        "manual": run.claim.manual,
-        "pinned": job.id == schedule.pinned,
-        "alert": run.alert,
+        "job_id": None,
+        "name": schedule.name,
+        "tags": {},
+        **{field: getattr(finish, field) for field in _FROM_THE_FINISH},
+        "input_unchanged": False,
+        "manual": False,
+        "pinned": False,
+        "alert": None,
         "reason": finish.error or finish.gate_message,
+    }
+
+
+def run_row(schedule: Schedule, run: Run, finish: Finished) -> dict[str, Any]:
+    return _blank_row(schedule, finish) | {
+        "job_id": run.claim.job_id if finish.had_job else None,
+        "tags": {},
+        "input_unchanged": finish.input_hash is not None and finish.input_hash == run.earlier_hash,
+        "manual": run.claim.manual,
+        "pinned": run.claim.job_id == schedule.pinned,
+        "alert": run.alert,
     }

@@ -7,6 +7,7 @@ before it. So of any processes that act on the same state, one succeeds: a slot 
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 import msgspec
 
@@ -57,6 +58,15 @@ class Finished(_Event, frozen=True):
     accuracy_interval: list[float] | None = None
     gate_passed: bool | None = None
     gate_message: str | None = None
+    drift: Any = None
+    """As in the job's report."""
+    input_hash: str | None = None
+    had_job: bool = True
+    time: datetime | None = None
+
+    @property
+    def is_good(self) -> bool:
+        return self.state == "succeeded" and not self.is_bad
 
     @property
     def is_bad(self) -> bool:
@@ -78,6 +88,8 @@ Event = Defined | Removed | Paused | Skipped | Claimed | Finished | Alerted | Ac
 @dataclass
 class Run:
     claim: Claimed
+    earlier_hash: str | None
+    """The hash of the test set that was last scored before this run."""
     finish: Finished | None = None
     alert: str | None = None
 
@@ -106,6 +118,7 @@ class Schedule:
         self.unalerted: dict[str, tuple[Run, str]] = {}
         """The runs that are owed an alert, with the variable that holds its URL."""
         self.length = 0
+        self._input_hash: str | None = None
         self.refresh()
 
     def _next_path(self) -> str:
@@ -139,7 +152,7 @@ class Schedule:
                 self.skips.append(event)
                 self.accounted = slots[-1]
             case Claimed(slot, job_id, _, manual):
-                self.current = self.runs[job_id] = Run(event)
+                self.current = self.runs[job_id] = Run(event, self._input_hash)
                 self.accounted = self.accounted if manual else slot
             case Finished() if self.current:
                 self._finish(self.current, event)
@@ -151,10 +164,17 @@ class Schedule:
 
     def _finish(self, run: Run, finish: Finished) -> None:
         run.finish, self.current = finish, None
+        self._input_hash = finish.input_hash or self._input_hash
         if self.definition is None:
             return
         if finish.is_bad and self.definition.notify_env:
             run.alert = "pending"
             self.unalerted[run.claim.job_id] = run, self.definition.notify_env
-        if not finish.is_bad and finish.accuracy is not None:
+        if finish.is_good and self.can_pin(run):
             self.pinned = self.pinned or run.claim.job_id
+
+    def can_pin(self, run: Run) -> bool:
+        """A baseline needs an accuracy, unless the schedule watches for drift."""
+        if self.definition is None or run.finish is None or run.finish.state != "succeeded":
+            return False
+        return run.finish.accuracy is not None or "max_drift" in self.definition.options

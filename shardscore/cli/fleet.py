@@ -1,6 +1,7 @@
 """Commands about workers."""
 
 import re
+from contextlib import nullcontext
 
 import click
 
@@ -11,7 +12,7 @@ from shardscore.cli.show import show
 from shardscore.errors import InputError
 from shardscore.jobs.reports.text import counted, table
 from shardscore.storage import open_store
-from shardscore.workers.logs import log_to_stderr
+from shardscore.workers.logs import LOG_FORMATS, log_to_stderr
 
 
 @click.command()
@@ -20,8 +21,32 @@ from shardscore.workers.logs import log_to_stderr
 )
 @click.option("--autoscale", metavar="MIN,MAX", help="Follow the backlog between these counts.")
 @shared.device_option
+@click.option(
+    "--allow-python",
+    multiple=True,
+    metavar="MODULE",
+    help="A module that jobs may import, as python:MODULE:NAME. Repeatable. [default: none]",
+)
+@click.option(
+    "--metrics",
+    metavar="[HOST:]PORT",
+    help="Serve /metrics for Prometheus, and /healthz. [default host: 127.0.0.1]",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(LOG_FORMATS),
+    envvar="SHARDSCORE_LOG_FORMAT",
+    help="[default: $SHARDSCORE_LOG_FORMAT, or json with --json, or text]",
+)
 @shared.settings_options
-def worker(count: int | None, autoscale: str | None, device: str) -> None:
+def worker(
+    count: int | None,
+    autoscale: str | None,
+    device: str,
+    allow_python: tuple[str, ...],
+    metrics: str | None,
+    log_format: str | None,
+) -> None:
     """Run workers on this host until stopped. They also fire schedules.
 
     \b
@@ -30,6 +55,8 @@ def worker(count: int | None, autoscale: str | None, device: str) -> None:
       shardscore worker --autoscale 0,8 --store s3://bucket/scores
     """
     from shardscore.jobs.dispatch.broker import Broker
+    from shardscore.workers.cluster.metrics import serving_metrics
+    from shardscore.workers.cluster.processes import WorkerSettings
     from shardscore.workers.cluster.supervisor import Supervisor
 
     sizes = None if count is None else (count, count)
@@ -37,8 +64,19 @@ def worker(count: int | None, autoscale: str | None, device: str) -> None:
         if count is not None or not (match := re.fullmatch(r"(\d+), ?(\d+)", autoscale)):
             raise InputError("Give either --count N or --autoscale MIN,MAX, as in --autoscale 0,8.")
         sizes = int(match[1]), int(match[2])
-    log_to_stderr()
-    Supervisor(Broker(setting("broker"), open_store(setting("store"))), device, sizes).run()
+    modules = frozenset(name.strip() for names in allow_python for name in names.split(","))
+    for name in modules:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise InputError(f"--allow-python takes a module's name, as in my_model, not {name!r}.")
+    log_format = log_format or ("json" if setting("json") else "text")
+    log_to_stderr(log_format=log_format)
+    supervisor = Supervisor(
+        Broker(setting("broker"), open_store(setting("store"))),
+        WorkerSettings(device=device, allowed_python=modules, log_format=log_format),
+        sizes,
+    )
+    with serving_metrics(metrics, supervisor) if metrics else nullcontext():
+        supervisor.run()
 
 
 @click.command()

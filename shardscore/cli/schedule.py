@@ -8,7 +8,7 @@ import click
 
 from shardscore import schedule as schedules
 from shardscore.cli import options as shared
-from shardscore.cli.options import setting
+from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import show
 from shardscore.jobs.reports.text import percent, table
 from shardscore.jobs.spec import merge_job_file
@@ -68,7 +68,7 @@ def add(name: str, job_file: str | None, **options: Any) -> None:
       shardscore schedule add nightly --cron '0 2 * * *' --train train.parquet \\
         --test 'incoming/{date}/*.parquet' --baseline pinned --notify-env SLACK_URL
     """
-    added = schedules.add(name, store=setting("store"), **merge_job_file(job_file, options))
+    added = schedules.add(name, **cluster(), **merge_job_file(job_file, options))
     show(
         added,
         "\n  ".join(
@@ -82,7 +82,7 @@ def add(name: str, job_file: str | None, **options: Any) -> None:
 @shared.settings_options
 def apply(file: str) -> None:
     """Add or update the [schedules.NAME] tables of a TOML file."""
-    applied = schedules.apply(file, store=setting("store"))
+    applied = schedules.apply(file, **cluster())
     show(applied, _listing(applied))
 
 
@@ -98,7 +98,7 @@ def list_all() -> None:
 @_named
 def pause(name: str) -> None:
     """Skip a schedule's slots until it is resumed."""
-    schedules.pause(name, store=setting("store"))
+    schedules.pause(name, **cluster())
     show({"name": name, "paused": True}, f"Paused {name}.")
 
 
@@ -106,7 +106,7 @@ def pause(name: str) -> None:
 @_named
 def resume(name: str) -> None:
     """Go on with a paused schedule, from its next slot."""
-    schedules.resume(name, store=setting("store"))
+    schedules.resume(name, **cluster())
     show({"name": name, "paused": False}, f"Resumed {name}.")
 
 
@@ -114,7 +114,7 @@ def resume(name: str) -> None:
 @_named
 def remove(name: str) -> None:
     """Stop a schedule for good. Its history stays."""
-    schedules.remove(name, store=setting("store"))
+    schedules.remove(name, **cluster())
     show({"name": name, "removed": True}, f"Removed {name}.")
 
 
@@ -122,7 +122,7 @@ def remove(name: str) -> None:
 @_named
 def run_now(name: str) -> None:
     """Submit a run at once, and print its job id."""
-    job_id = schedules.run_now(name, store=setting("store"))
+    job_id = schedules.run_now(name, **cluster())
     show({"job_id": job_id}, job_id)
 
 
@@ -131,8 +131,16 @@ def run_now(name: str) -> None:
 @click.argument("job", required=False)
 def accept(name: str, job: str | None) -> None:
     """Pin the last run, or JOB, as the baseline of later runs."""
-    pinned = schedules.accept(name, job, store=setting("store"))
+    pinned = schedules.accept(name, job, **cluster())
     show({"name": name, "pinned": pinned}, f"Runs of {name} are now compared with job {pinned}.")
+
+
+@schedule.command("try-alert")
+@_named
+def try_alert(name: str) -> None:
+    """Post a test of a schedule's alert, from a running worker."""
+    sender = schedules.try_alert(name, **cluster())
+    show({"name": name, "alert": "delivered"}, f"The test alert was delivered by {sender}.")
 
 
 @schedule.command()
@@ -146,7 +154,7 @@ def history(name: str, out: str | None) -> None:
     rows = [
         (
             run["slot"][:19].replace("T", " "),
-            run["state"],
+            "Gate FAILED" if run["gate_passed"] is False else run["state"],
             percent(run["accuracy"]),
             run["job_id"],
             _notes(run),
@@ -162,10 +170,9 @@ def history(name: str, out: str | None) -> None:
 
 
 def _notes(run: dict[str, Any]) -> str:
-    gate = "Gate FAILED:" if run["gate_passed"] is False else None
     notes = (
         run["pinned"] and "Pinned.",
-        gate,
+        run["input_unchanged"] and "The input had not changed.",
         run["reason"],
         run["alert"] and f"Alert {run['alert']}.",
     )

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import shardscore
-from shardscore.workers.compute import machine
 from tests.harness import Cluster, blobs, command, free_port, until
 
 JOB = blobs() | {"shard_rows": 20}
@@ -34,7 +33,9 @@ def test_submit_status_wait_and_report_as_commands(cluster, cli):
     assert worker["name"] in cli("workers").out
     fleet.send_signal(signal.SIGTERM)
     assert fleet.wait(60) == 0
-    assert all(re.search("Fleet|Compiling|Stopping", line) for line in cluster.log().splitlines())
+    assert all(
+        re.search("Fleet|Compiling|Step done|Stopping", line) for line in cluster.log().splitlines()
+    )
 
 
 def test_workers_join_a_running_job_and_leave_after_their_shard(cluster, cli):
@@ -132,9 +133,3 @@ def test_a_gpu_worker_without_a_gpu_says_why(monkeypatch):
     refused = command("worker", "--device", "gpu")
     assert refused.returncode == 2
     assert "no usable GPU: the NVIDIA driver" in refused.stderr
-
-
-def test_workers_share_the_cores_within_the_quota(monkeypatch):
-    monkeypatch.setattr(machine, "_cpus", lambda: list(range(8)))
-    monkeypatch.setattr(machine, "_quota", lambda: 3)
-    assert [machine.threads(sharers) for sharers in (1, 4, 16)] == [3, 2, 1]

@@ -7,8 +7,9 @@ import pytest
 
 import shardscore
 from shardscore import InputError, schedule
+from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.job import Job, Owner
-from shardscore.jobs.schedules import advance, log
+from shardscore.jobs.schedules import advance, firing, log
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.storage import open_store
 
@@ -28,6 +29,11 @@ def defined(start=START, cron="0 2 * * *", timezone="UTC", keep=None, **options)
     return nightly
 
 
+def fire(nightly):
+    firing.fire(nightly, job_id := nightly.current.claim.job_id, Broker(None, nightly.store))
+    return job_id
+
+
 def night(nightly, day, wrong=0):
     """Run the slot of a day in March, on data with so many mistakes in 100 rows."""
     now = START.replace(day=day)
@@ -35,7 +41,7 @@ def night(nightly, day, wrong=0):
         rows = "".join(f"k{at},{9 * (at < wrong)},a\n" for at in range(100))
         Path(f"{now:%Y-%m-%d}.csv").write_text(f"key,x,label\n{rows}")
     advance.advance(nightly, now)
-    advance.fire(nightly, job_id := nightly.current.claim.job_id)
+    job_id = fire(nightly)
     if wrong is not None:
         shardscore.get_job(job_id).resume(cluster=False)
     advance.advance(nightly, now)
@@ -84,7 +90,7 @@ def test_a_missing_input_fails_its_run_and_the_next_still_fires():
 def test_a_run_whose_only_process_died_does_not_hold_up_the_schedule(monkeypatch):
     nightly = defined(test="train.csv", id=None)
     advance.advance(nightly, START.replace(day=2))
-    advance.fire(nightly, job_id := nightly.current.claim.job_id)
+    job_id = fire(nightly)
     Job(nightly.store, job_id).own(runs_it=True)
     monkeypatch.setattr(Owner, "is_known_dead", lambda _: True)
     advance.advance(nightly, START.replace(day=3))

@@ -6,7 +6,6 @@ because a thread in the child would stall while a library holds the GIL.
 
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -17,16 +16,15 @@ import psutil
 from celery import signals
 from celery.worker import state
 from celery.worker.consumer import Consumer
-from redis import RedisError
+from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from shardscore import settings
-from shardscore.errors import StoreError
-from shardscore.jobs.dispatch.broker import GPU_QUEUE, QUEUES, Member
+from shardscore.errors import BrokerError, StoreError
+from shardscore.jobs.dispatch.broker import GPU_QUEUE, QUEUES
 from shardscore.jobs.job import Job
-from shardscore.jobs.step import FIT
-from shardscore.workers.cluster import tasks
-from shardscore.workers.cluster.processes import DEVICE, NAME
-from shardscore.workers.compute import machine
+from shardscore.jobs.step import Action
+from shardscore.storage.store import StoreUnavailableError
+from shardscore.workers.cluster.tasks import broker, count_sharers, me
 from shardscore.workers.logs import log_to_stderr
 
 
@@ -46,45 +44,43 @@ def _is_running(pid: int | None) -> bool:
     return False
 
 
-def _beat() -> None:
-    broker, me = tasks.broker(), os.environ[NAME]
-    running = [r.id for r in state.active_requests.copy() if _is_running(r.worker_pid)]
-    for lease in running:
-        broker.hold(lease, me)
-    broker.count_sharers(machine.cores_key(), me)
-    rate = broker.redis.get(broker.key("rate", me))
-    member = Member(
-        name=me,
-        kind="worker",
-        store_id=broker.store.id,
-        store=broker.store.location,
-        host=socket.gethostname(),
-        pid=os.getpid(),
-        device=os.environ[DEVICE],
-        step=next(iter(running), None),
-        rows_per_second=float(rate) if rate else None,
-    )
-    broker.announce(member)
-
-
-def _end_unwanted_fit() -> None:
-    """A fit can take hours, so a cancelled job's is not waited for."""
-    for request in state.active_requests.copy():
-        job_id, _, step = request.id.partition(":")
-        if (
-            step == str(FIT)
-            and request.worker_pid
-            and Job(tasks.broker().store, job_id).has_ended()
-        ):
-            os.kill(request.worker_pid, signal.SIGKILL)
+def _running_steps() -> dict[tuple[str, str], int]:
+    """The job id and step that the child is working on, if any, with its process id."""
+    while True:
+        with suppress(RuntimeError):  # A request ended while they were being copied.
+            requests = state.active_requests.copy()
+            return {tuple(r.args): r.worker_pid for r in requests if _is_running(r.worker_pid)}
 
 
 def _keep_beating() -> None:
+    """Renew the lease, and say that this worker is alive. This thread never waits for the store."""
+    steps: set[tuple[str, str]] = set()
     while True:
-        # RuntimeError if a request ends while they are copied.
-        with suppress(RedisError, RuntimeError, StoreError, ProcessLookupError):
-            _beat()
-            _end_unwanted_fit()
+        earlier, steps = steps, set(_running_steps())
+        with suppress(BrokerError):
+            # A step that began since the last beat has a fresh lease, or has just released it.
+            for job_id, step in steps & earlier:
+                broker().leases.hold(job_id, step, me().name)
+            count_sharers()
+            broker().announce(
+                me().name,
+                "worker",
+                device="gpu" if me().has_gpu else "cpu",
+                step=next((":".join(step) for step in steps), None),
+                rows_per_second=broker().notices.get(f"rate:{me().name}", float),
+            )
+        time.sleep(1)
+
+
+def _keep_ending_unwanted_steps() -> None:
+    """Fitting and tuning can take hours, so a cancelled job's are not waited for."""
+    while True:
+        for (job_id, step), pid in _running_steps().items():
+            with suppress(StoreError, ProcessLookupError):
+                is_long = step.startswith((Action.FIT, Action.PREPARE))
+                has_ended = is_long and Job(broker().store, job_id).has_ended()
+                if has_ended and (job_id, step) in _running_steps():  # The store may be slow.
+                    os.kill(pid, signal.SIGKILL)
         time.sleep(1)
 
 
@@ -99,16 +95,25 @@ def _leave_with(supervisor: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _release_lost_step(task_id: str, **_: Any) -> None:
-    """The child died or ran out of time: there is no need to wait for its lease to lapse."""
-    with suppress(RedisError):
-        tasks.broker().release(task_id, os.environ[NAME])
+def _count_failed_try(args: list[str], **_: Any) -> None:
+    """The child died or ran out of time while this process lives, so the step is to blame."""
+    job_id, step = args
+    with suppress(BrokerError):
+        if broker().leases.hold(job_id, step, me().name):
+            broker().leases.end_try(job_id, step, failed=True)
+            broker().leases.release(job_id, step, me().name)
+
+
+@retry(retry=retry_if_exception_type(StoreUnavailableError), wait=wait_fixed(1))
+def _celery_app() -> Any:
+    """The queues are named for the store's id, so a worker waits here while the store is away."""
+    return broker().celery
 
 
 def main() -> None:
-    log_to_stderr()
-    broker, supervisor = tasks.broker(), int(sys.argv[1])
-    app = broker.celery
+    log_to_stderr(log_format=me().log_format)
+    threading.Thread(target=_leave_with, args=[int(sys.argv[1])], daemon=True).start()
+    app = _celery_app()
     app.conf.update(
         imports=["shardscore.workers.cluster.tasks"],
         worker_pool_start_method="spawn",
@@ -126,16 +131,15 @@ def main() -> None:
     )
     app.set_current()
     beating = threading.Thread(target=_keep_beating, daemon=True)
-    threading.Thread(target=_leave_with, args=(supervisor,), daemon=True).start()
+    threading.Thread(target=_keep_ending_unwanted_steps, daemon=True).start()
     signals.worker_ready.connect(lambda **_: beating.start(), weak=False)
-    signals.task_failure.connect(_release_lost_step)
-    on_gpu = os.environ[DEVICE] == "gpu"
+    signals.task_failure.connect(_count_failed_try)
     worker = app.Worker(
-        hostname=os.environ[NAME],
+        hostname=me().name,
         pool="prefork",
         concurrency=1,
         consumer_cls=_PatientConsumer,
-        queues=[queue for queue in QUEUES if on_gpu or queue != GPU_QUEUE],
+        queues=[queue for queue in QUEUES if me().has_gpu or queue != GPU_QUEUE],
         without_gossip=True,
         without_mingle=True,
         without_heartbeat=True,

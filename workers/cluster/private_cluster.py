@@ -10,14 +10,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from redis import RedisError
-
 from shardscore.errors import BrokerError, InputError, ShardscoreError
 from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.dispatch.reconcile import reconcile, wait
+from shardscore.jobs.dispatch.client import StepFeeder
+from shardscore.jobs.dispatch.reconcile import reconcile
+from shardscore.jobs.dispatch.wait import wait
 from shardscore.jobs.job import Job, Progress
+from shardscore.jobs.step import Step
 from shardscore.storage.store import Store
-from shardscore.workers.cluster.processes import MOST_WORKERS, Fleet
+from shardscore.workers.cluster.processes import MOST_WORKERS, Fleet, WorkerSettings
 
 _START_SECONDS = 120
 
@@ -60,47 +61,68 @@ def _ending_with_this_process() -> Callable[[], object] | None:
     return lambda: prctl(set_parent_death_signal, signal.SIGKILL.value)
 
 
+class PrivateCluster:
+    """Give `on_step` to `submit`, and then `run` the job."""
+
+    def __init__(self, broker: Broker, fleet: Fleet, size: int) -> None:
+        self._broker, self._fleet, self._size = broker, fleet, size
+        self._feeder, self._all_started = StepFeeder(broker), False
+
+    def on_step(self, job: Job, step: Step) -> None:
+        """Steps wait until all the workers are up, so that each gets some of a small job."""
+        if self._are_all_started():
+            self._feeder(job, step)
+
+    def run(self, job: Job, progress: Progress) -> None:
+        def mend() -> None:
+            self._fleet.keep(self._size)
+            reconcile(self._broker, [job])
+
+        _until(self._are_all_started, "The workers did not start in time.", _START_SECONDS)
+        reconcile(self._broker, [job], at_once=True)
+        wait(self._broker, job, progress, None, mend)
+
+    __call__ = run
+
+    def _are_all_started(self) -> bool:
+        if not self._all_started:
+            self._fleet.keep(self._size)
+            if self._fleet.deaths >= 3 * self._size:
+                raise ShardscoreError("The workers end as they start; their logs above say why.")
+            self._all_started = len(self._broker.members("worker")) >= self._size
+        return self._all_started
+
+
 @contextmanager
 def private_cluster(
-    store: Store, size: int, device: str
-) -> Iterator[Callable[[Job, Progress], None]]:
-    """Start the processes, and yield a function that takes a job through them."""
+    store: Store, size: int, device: str, allowed_python: frozenset[str] = frozenset()
+) -> Iterator[PrivateCluster]:
     if not 1 <= size <= MOST_WORKERS:
         raise InputError(f"--workers must be from 1 to {MOST_WORKERS}, not {size}.")
     with ExitStack() as stack:
         broker = Broker(stack.enter_context(private_redis()), store)
-        stack.callback(broker.redis.close)
-        _until(broker.redis.ping, "redis-server did not start. Try running it by hand.", 10)
+        stack.callback(broker.close)
+
+        def is_up() -> bool:
+            broker.check()
+            return True
+
+        _until(is_up, "redis-server did not start. Try running it by hand.", 10)
         _ = store.id
+        settings = WorkerSettings(device=device, allowed_python=allowed_python, logs_steps=False)
+        fleet = Fleet(broker, settings)
         # The workers are killed at the end, so they cannot remove their own temporary files.
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardscore-"))
-        fleet = Fleet(broker, device, TMPDIR=scratch)
+        fleet.variables["TMPDIR"] = scratch
         stack.callback(fleet.kill)
         fleet.keep(size)
-
-        def all_alive() -> bool:
-            fleet.keep(size)
-            if fleet.deaths >= 3 * size:
-                raise ShardscoreError("The workers end as they start; their logs above say why.")
-            return len(broker.members("worker")) >= size
-
-        def mend(job: Job) -> None:
-            fleet.keep(size)
-            reconcile(broker, [job])
-
-        def run(job: Job, progress: Progress) -> None:
-            _until(all_alive, "The workers did not start in time.", _START_SECONDS)
-            stack.callback(broker.celery.close)
-            mend(job)
-            wait(broker, job, progress, None, lambda: mend(job))
-
-        yield run
+        yield PrivateCluster(broker, fleet, size)
 
 
 def _until(condition: Callable[[], object], complaint: str, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        with suppress(RedisError):
+        with suppress(BrokerError):
             if condition():
                 return
         time.sleep(0.01)

@@ -1,102 +1,109 @@
 """Fires the store's schedules from a supervisor. Slow work goes to a process or a thread.
 
-Run as a module, this submits one claimed run, so that a large input holds up nothing else.
+A schedule is read from the store when a slot falls, while a run or an alert is unfinished, and
+when a command reports a change. Between those times it costs the store nothing.
 """
 
 import logging
-import subprocess
-import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from redis import RedisError
-
-from shardscore.errors import StoreError
-from shardscore.jobs.dispatch.broker import MOST_TRIES, Broker
-from shardscore.jobs.job import Job
-from shardscore.jobs.schedules.advance import advance, fire, give_up, prune
-from shardscore.jobs.schedules.alerts import deliver
+from shardscore.errors import BrokerError
+from shardscore.jobs.dispatch.broker import Broker
+from shardscore.jobs.dispatch.reconcile import warn_once
+from shardscore.jobs.job import failure
+from shardscore.jobs.schedules import alerts
+from shardscore.jobs.schedules.advance import advance, prune
+from shardscore.jobs.schedules.firing import needs_submitting
 from shardscore.jobs.schedules.log import Alerted, Schedule, schedule_names
-from shardscore.storage import open_store
-from shardscore.workers.cluster.processes import child_environment, module_command
+from shardscore.storage.store import StoreUnavailableError
+from shardscore.workers.cluster.processes import WorkerSettings
+from shardscore.workers.cluster.submitters import Submitters
 
 log = logging.getLogger(__name__)
 
-_MANUAL_GRACE = timedelta(seconds=30)  # `run-now` submits its own job, unless it is killed.
+_NEVER = datetime.max.replace(tzinfo=UTC)
+_AFTER_TROUBLE = timedelta(minutes=1)
+_ALERT = "alert"
 
 
 class Scheduler:
-    def __init__(self, broker: Broker, name: str) -> None:
+    def __init__(self, broker: Broker, name: str, settings: WorkerSettings) -> None:
         self._broker, self._name = broker, name
         self._schedules: dict[str, Schedule] = {}
+        self._due: dict[str, datetime] = {}
+        """When each schedule next needs attention."""
+        self._seen_change: str | None = None
         self._pruned_at: dict[str, int] = {}
-        self._submitters: dict[str, subprocess.Popen[bytes]] = {}
+        self._submitters = Submitters(broker, name, settings)
         self._alerts: dict[str, Future[str]] = {}
         self._senders = ThreadPoolExecutor(4)
 
-    def tick(self) -> None:
-        """Raises the last error, after giving every schedule its turn."""
-        store, trouble = self._broker.store, None
-        self._submitters = {k: p for k, p in self._submitters.items() if p.poll() is None}
-        for name in schedule_names(store):
-            try:
-                schedule = self._schedules.get(name) or Schedule(store, name)
-                self._schedules[name] = schedule
-                advance(schedule, now := datetime.now(UTC))
-                self._submit(schedule, now)
-                self._alert(schedule)
-                if self._pruned_at.get(name) != schedule.length:
-                    prune(schedule)
-                    self._pruned_at[name] = schedule.length
-            except StoreError as error:
-                trouble = error
-        if trouble:
-            raise trouble
+    def schedules(self) -> list[Schedule]:
+        return [schedule for schedule in list(self._schedules.values()) if schedule.definition]
 
-    def _submit(self, schedule: Schedule, now: datetime) -> None:
-        if schedule.current is None:
-            return
-        claim, broker = schedule.current.claim, self._broker
-        if Job(broker.store, claim.job_id).is_submitted():
-            return
-        if claim.manual and now - claim.slot < _MANUAL_GRACE:
-            return
-        lease = f"{claim.job_id}:submit"
-        if not broker.hold(lease, self._name) or claim.job_id in self._submitters:
-            return
-        if broker.count_try(lease) > MOST_TRIES:
-            give_up(
-                schedule, claim.job_id, f"Reading the input killed its process {MOST_TRIES} times."
-            )
-            return
-        log.info("Schedule %s starts job %s.", schedule.name, claim.job_id)
-        self._submitters[claim.job_id] = subprocess.Popen(
-            module_command("workers.cluster.scheduler", schedule.name, claim.job_id),
-            env=child_environment(broker),
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+    def tick(self) -> None:
+        with suppress(BrokerError):  # Slots are still accounted for while Redis is away.
+            self._read_notices()
+        for name, due in list(self._due.items()):
+            if due > (now := datetime.now(UTC)):
+                continue
+            try:
+                self._due[name] = self._attend(name, now)
+            except (BrokerError, StoreUnavailableError) as error:
+                warn_once(str(error))
+            except Exception as error:  # Whatever is wrong with one schedule stops no other.
+                warn_once(f"Schedule {name} is left alone. {failure(error).error}")
+                self._schedules.pop(name, None)
+                self._due[name] = now + _AFTER_TROUBLE
+
+    def _read_notices(self) -> None:
+        broker = self._broker
+        if (change := broker.notices.last_change("schedules")) != self._seen_change:
+            self._due = dict.fromkeys(schedule_names(broker.store), datetime.now(UTC))
+            self._schedules = {k: known for k, known in self._schedules.items() if k in self._due}
+            self._seen_change = change
+        if trial := alerts.requested_trial(broker, self._name):
+            self._senders.submit(alerts.answer_trial, broker, trial)
+
+    def _attend(self, name: str, now: datetime) -> datetime:
+        """Do what a schedule needs now, and return when it will need more."""
+        schedule = self._schedules.get(name) or Schedule(self._broker.store, name)
+        self._schedules[name] = schedule
+        advance(schedule, now)
+        if schedule.current and needs_submitting(schedule, now):
+            self._submitters.start(schedule, schedule.current.claim.job_id)
+        self._alert(schedule)
+        if self._pruned_at.get(name) != schedule.length:
+            prune(schedule)
+            self._pruned_at[name] = schedule.length
+        if schedule.current or schedule.unalerted:
+            return now
+        if schedule.definition is None:
+            return _NEVER
+        return next(schedule.definition.slots_after(schedule.accounted), _NEVER)
 
     def _alert(self, schedule: Schedule) -> None:
+        broker = self._broker
         for job_id, (run, variable) in list(schedule.unalerted.items()):
-            if not self._broker.hold(f"{job_id}:alert", self._name):
-                continue
             if job_id not in self._alerts:
-                self._alerts[job_id] = self._senders.submit(deliver, schedule.name, run, variable)
+                able = alerts.fleets_with(broker, variable)
+                if able and variable not in alerts.webhook_variables():
+                    continue
+                if not broker.leases.hold(job_id, _ALERT, self._name):
+                    continue
+                self._alerts[job_id] = self._senders.submit(alerts.deliver, schedule, run, variable)
             if self._alerts[job_id].done():
                 while job_id in schedule.unalerted:
                     schedule.append(Alerted(job_id, self._alerts[job_id].result()))
                 log.info("Alert for job %s: %s.", job_id, self._alerts.pop(job_id).result())
 
+    def renew_leases(self) -> None:
+        """Called from a thread that never waits for the store."""
+        self._submitters.renew_leases()
+        for job_id in list(self._alerts):
+            self._broker.leases.hold(job_id, _ALERT, self._name)
+
     def stop(self) -> None:
-        """Another supervisor, or the next one, takes over the runs that were being submitted."""
-        for job_id, process in list(self._submitters.items()):
-            process.kill()
-            process.wait()
-            with suppress(RedisError):
-                self._broker.forget(job_id)  # This was not the input's fault.
-
-
-if __name__ == "__main__":
-    fire(Schedule(open_store(), sys.argv[1]), sys.argv[2])
+        self._submitters.stop()

@@ -1,20 +1,28 @@
 """The one Celery task: take a step's lease, run it, and decide if a failure deserves a retry."""
 
 import logging
-import os
+import signal
+import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
+from cachetools.func import ttl_cache
 from celery import shared_task, signals
 
 from shardscore.errors import BrokerError, DamagedFileError, InputError, ShardscoreError
-from shardscore.jobs.dispatch.broker import MOST_TRIES, TASK, Broker
-from shardscore.jobs.dispatch.reconcile import fail, follow
+from shardscore.jobs.dispatch.broker import Broker
+from shardscore.jobs.dispatch.broker.connection import TASK
+from shardscore.jobs.dispatch.broker.leases import MOST_LOSSES, MOST_TRIES, Tries
+from shardscore.jobs.dispatch.reconcile import enqueue_after, fail, refuse, warn_once
 from shardscore.jobs.job import Job, Outcome, failure
-from shardscore.jobs.step import Step
+from shardscore.jobs.step import Action, Step
 from shardscore.storage import open_store
-from shardscore.workers.cluster.processes import DEVICE, NAME
+from shardscore.storage.store import StoreUnavailableError
+from shardscore.workers.cluster import counters
+from shardscore.workers.cluster.processes import WorkerSettings
 from shardscore.workers.compute import machine
 from shardscore.workers.logs import log_to_stderr
 
@@ -27,6 +35,11 @@ _RETRY_SECONDS = 2
 
 
 @cache
+def me() -> WorkerSettings:
+    return WorkerSettings.inherited()
+
+
+@cache
 def broker() -> Broker:
     return Broker(None, open_store())
 
@@ -36,11 +49,16 @@ def runner() -> "Runner":
     from shardscore.workers.compute.resources import Resources
     from shardscore.workers.runner import Runner
 
-    return Runner(Resources(device=os.environ[DEVICE]), os.environ[NAME])
+    return Runner(Resources(device="gpu" if me().has_gpu else "cpu"), me().name)
+
+
+@ttl_cache(ttl=0.5)
+def count_sharers() -> machine.Sharers:
+    return broker().roster.count_sharers(machine.host_id(), machine.shared_groups(), me().name)
 
 
 @lru_cache(maxsize=64)
-def _job(job_id: str) -> Job:
+def _started_job(job_id: str) -> Job:
     job = Job(broker().store, job_id)
     job.mark_started()
     return job
@@ -48,7 +66,7 @@ def _job(job_id: str) -> Job:
 
 @signals.setup_logging.connect  # type: ignore[untyped-decorator]
 def _keep_our_logging(**_: object) -> None:
-    log_to_stderr()
+    log_to_stderr(log_format=me().log_format)
 
 
 @signals.worker_process_init.connect  # type: ignore[untyped-decorator]
@@ -56,59 +74,113 @@ def _warm_up(**_: object) -> None:
     runner()
 
 
+@contextmanager
+def _finishing_despite_sigterm() -> Iterator[None]:
+    """A host that shuts down sends SIGTERM to every process. Our parent then waits for the step."""
+    handler = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
 @shared_task(name=TASK)  # type: ignore[untyped-decorator]
 def run_step(job_id: str, step_text: str) -> None:
-    step = Step.parse(step_text)
     try:
-        with broker().explained():
-            probe = Job(broker().store, job_id)
-            if probe.has_ended() or not probe.is_submitted():
-                return
-            if _attempt(probe, step):
-                follow(broker(), _job(job_id), step)
+        with _finishing_despite_sigterm():
+            if job := _open_job(job_id):
+                step = Step.parse(step_text)
+                if _attempt(job, step):
+                    enqueue_after(broker(), job, step)
     except ShardscoreError as error:  # Reconciling delivers the step again.
-        log.warning("%s", error)
+        warn_once(str(error))
+
+
+def _open_job(job_id: str) -> Job | None:
+    """The job, if it is unfinished and this worker can work on it."""
+    job = Job(broker().store, job_id)
+    if job.has_ended():
+        return None
+    if not job.is_submitted():
+        reason = (
+            f"It is not in {job.store.location} on {socket.gethostname()}, although that store "
+            "has the same id as the job's. If one is a copy of the other, delete store.json in "
+            "the copy, which gives it an id of its own, and start workers on it."
+        )
+        refuse(broker(), job, reason)
+        return None
+    return _started_job(job_id)
 
 
 def _attempt(job: Job, step: Step) -> bool:
-    """Return whether the step is in hand, here or elsewhere."""
-    redis, lease, me = broker(), f"{job.id}:{step}", os.environ[NAME]
-    if not redis.hold(lease, me):
+    """Return whether the step is done, or in another worker's hands."""
+    leases, lease = broker().leases, (job.id, str(step), me().name)
+    if not leases.hold(*lease):
         return True
+    done = False
     try:
-        job = _job(job.id)
-        if not job.has(step):
-            if redis.count_try(lease) > MOST_TRIES:
-                message = (
-                    f"{step.name.capitalize()} killed its worker, or ran out of time, on "
-                    f"{MOST_TRIES} tries. If memory ran out, lower --shard-rows or add memory."
-                )
-                fail(redis, job, Outcome("failed", message))
-                return False
-            _execute(job, step)
-    except Exception as error:
-        if isinstance(error, BrokerError) or "redis" in type(error).__module__:
-            raise
-        log.warning("Job %s, %s: %s", job.id, step.name, error)
-        tries = int(redis.redis.hget(redis.key("tries", job.id), lease) or redis.count_try(lease))
-        if tries >= MOST_TRIES or isinstance(error, InputError | DamagedFileError):
-            fail(redis, job, failure(error, f"In {step.name}: "))
-        redis.hold(lease, me, _RETRY_SECONDS)
+        done = job.has(step) or _try(job, step)
+    finally:
+        if done:
+            leases.release(*lease)
+        else:
+            leases.hold(*lease, _RETRY_SECONDS)
+    return done
+
+
+def _try(job: Job, step: Step) -> bool:
+    """Run a step, and return whether it succeeded. Only a fault of its own uses up a try."""
+    leases, failed = broker().leases, False
+    earlier = leases.start_try(job.id, str(step))
+    if cause := _cause_to_give_up(step, earlier):
+        fail(broker(), job, Outcome("failed", cause))
         return False
-    redis.release(lease, me)
-    return True
+    if any(earlier):
+        counters.RETRIES.inc()
+    try:
+        _execute(job, step)
+    except (BrokerError, StoreUnavailableError):
+        raise
+    except Exception as error:
+        failed, outcome = True, failure(error, f"In {step.name}: ")
+        log.warning("Step failed. %s", outcome.error, extra={"fields": _fields(job, step)})
+        if earlier.failed + 1 >= MOST_TRIES or isinstance(error, InputError | DamagedFileError):
+            fail(broker(), job, outcome)
+    finally:
+        leases.end_try(job.id, str(step), failed=failed)
+    return not failed
+
+
+def _cause_to_give_up(step: Step, earlier: Tries) -> str | None:
+    advice = "If memory ran out, lower --shard-rows or add memory."
+    if earlier.failed >= MOST_TRIES:
+        what = f"killed its worker, or ran out of time, on {MOST_TRIES} tries"
+    elif earlier.lost >= MOST_LOSSES:
+        what = f"lost its whole worker on {MOST_LOSSES} tries in a row"
+        advice += " It may also need longer than these workers live."
+    else:
+        return None
+    return f"{step.name.capitalize()} {what}. {advice}"
+
+
+def _fields(job: Job, step: Step) -> dict[str, object]:
+    return {"job": job.id, "step": step.action.value, "shard": step.shard, "worker": me().name}
 
 
 def _execute(job: Job, step: Step) -> None:
-    redis, me = broker(), os.environ[NAME]
-    sharers = redis.count_sharers(machine.cores_key(), me)
-    resources, started = runner().resources, time.perf_counter()
-    resources.threads, resources.memory_bytes = (
-        machine.threads(sharers),
-        machine.memory_bytes(sharers),
-    )
-    rows = runner().execute(job, step)
-    pipeline = redis.redis.pipeline().hdel(redis.key("tries", job.id), f"{job.id}:{step}")
+    resources, sharers = runner().resources, count_sharers()
+    resources.threads = machine.threads(sharers)
+    resources.memory_bytes = machine.memory_bytes(sharers)
+    started = time.perf_counter()
+    rows, rejected = runner().execute(job, step), 0
+    seconds = time.perf_counter() - started
+    if me().logs_steps:
+        figures = {"rows": rows, "rejected": rejected, "seconds": round(seconds, 3)}
+        log.info("Step done.", extra={"fields": _fields(job, step) | figures})
+    counters.STEP_SECONDS.labels(step.action.value).observe(seconds)
+    if step.action is Action.SCORE:
+        counters.ROWS.inc(rows - rejected)
+        counters.REJECTS.inc(rejected)
     if rows:
-        pipeline.set(redis.key("rate", me), round(rows / (time.perf_counter() - started), 1), ex=60)
-    pipeline.execute()
+        broker().notices.put(f"rate:{me().name}", round(rows / seconds, 1), 60)
+        broker().notices.add_sample(f"pace:{job.id}", seconds)

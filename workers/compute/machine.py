@@ -1,40 +1,42 @@
-"""What this process may use: cores, memory and GPUs, found without importing TensorFlow."""
+"""What this process may use: cores, memory and GPUs, found without importing TensorFlow.
+
+Workers divide each limit among those of them that are under it: the host's cores and memory among
+all on the host, and a container's quota among those in that container.
+"""
 
 import ctypes
 import logging
-import math
 import os
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from shardscore import settings
 from shardscore.errors import InputError
+from shardscore.workers.compute import cgroups
+from shardscore.workers.compute.cgroups import Limit
 
 log = logging.getLogger(__name__)
 
 DEVICES = ("auto", "cpu", "gpu")
 
+Sharers = Mapping[str, int]
+"""How many workers there are in each of `shared_groups()`."""
 
-def _numbers(*paths: str) -> list[int]:
-    """The numbers in some control group files, or none if any of them sets no limit."""
-    with suppress(OSError, ValueError):
-        words = [
-            word for path in paths for word in Path("/sys/fs/cgroup", path).read_text().split()
-        ]
-        return [int(word) for word in words] if "-1" not in words else []
-    return []
-
-
-def _own_groups() -> list[str]:
-    """This process's control group and those above it, any of which may set a limit."""
-    with suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-        return [str(group) for group in (own, *own.parents)]
-    return []
+_NO_CUDA = 3
+_TRY_THE_GPU = f"""
+from shardscore.workers.compute.tensorflow_runtime import tf
+if not tf.config.list_physical_devices("GPU"):
+    raise SystemExit({_NO_CUDA})
+tf.config.set_soft_device_placement(False)
+with tf.device("GPU:0"):
+    tf.matmul(tf.ones((1024, 1024)), tf.ones((1024, 1024))).numpy()
+"""
 
 
 def _cpus() -> list[int]:
@@ -44,78 +46,107 @@ def _cpus() -> list[int]:
 
 
 @cache
-def _quota() -> int:
-    limits = [_numbers(f"{group}/cpu.max") for group in _own_groups()]
-    limits.append(_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
-    return min((math.ceil(limit[0] / limit[1]) for limit in limits if limit), default=2**16)
+def _core_quotas() -> list[Limit]:
+    return list(cgroups.core_limits())
 
 
-def threads(sharers: int = 1) -> int:
-    """This process's share of the cores that it may run on, within its container's quota."""
-    share = max(1, min(len(_cpus()) // max(1, sharers), _quota()))
+def _core_limits() -> list[Limit]:
+    cpus = _cpus()
+    return [Limit(f"cpus-{cpus[0]}-{cpus[-1]}-{len(cpus)}", len(cpus)), *_core_quotas()]
+
+
+@cache
+def _memory_limits() -> list[Limit]:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    lower = [limit for limit in cgroups.memory_limits() if limit.amount < physical]
+    return [Limit("host", physical), *lower]
+
+
+@cache
+def host_id() -> str:
+    """The same in every container on this host."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
+
+
+def shared_groups() -> set[str]:
+    """The groups of processes on this host with which this one competes for something."""
+    return {limit.group for limit in _core_limits() + _memory_limits()}
+
+
+def _share(limits: list[Limit], sharers: Sharers | None) -> int:
+    return min(limit.amount // (sharers or {}).get(limit.group, 1) for limit in limits)
+
+
+def threads(sharers: Sharers | None = None) -> int:
+    """This process's share of the cores."""
+    share = max(1, _share(_core_limits(), sharers))
     return max(1, int(settings.number("SHARDSCORE_THREADS", share)))
 
 
-@cache
-def cores_key() -> str:
-    """The same for all processes that compete for these cores, in any container on the host."""
-    host = socket.gethostname()
-    with suppress(OSError):
-        host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    cpus = _cpus()
-    return f"{host}/{cpus[0]}-{cpus[-1]}/{len(cpus)}"
-
-
-@cache
-def _memory_limit() -> int:
-    files = [f"{group}/memory.max" for group in _own_groups()] + ["memory/memory.limit_in_bytes"]
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(limit for file in files for limit in _numbers(file))])
-
-
-def memory_bytes(sharers: int = 1) -> int:
+def memory_bytes(sharers: Sharers | None = None) -> int:
     """The budget for models and their indexes: half of this process's share of the memory."""
-    default = _memory_limit() / 2 / max(1, sharers)
+    default = _share(_memory_limits(), sharers) / 2
     return int(settings.number("SHARDSCORE_MEMORY_GB", default / 1e9) * 1e9)
+
+
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 @cache
 def _driver_gpus() -> tuple[int, str]:
     """How many GPUs the NVIDIA driver offers, or why it offers none."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = _driver()
     except OSError:
         return (
             0,
             "the NVIDIA driver (libcuda.so.1) is not installed, or not passed to this container",
         )
     count = ctypes.c_int()
-    if error := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+    if error := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.pointer(count)):
         return 0, f"the NVIDIA driver offers no device (CUDA error {error})"
     return count.value, "the NVIDIA driver offers no device"
 
 
+def gpu_memory_bytes() -> int:
+    """All the memory of the first GPU that this process can see, or 0 if it sees none."""
+    device, size = ctypes.c_int(), ctypes.c_size_t()
+    if _driver_gpus()[0] and _driver().cuDeviceGet(ctypes.pointer(device), 0) == 0:
+        _driver().cuDeviceTotalMem_v2(ctypes.pointer(size), device)
+    return size.value
+
+
 @cache
-def _tensorflow_sees_a_gpu() -> bool:
-    """Asked in another process, so that this one holds none of the GPU's memory."""
-    check = (
-        "from shardscore.workers.compute.tensorflow_runtime import GPUS; raise SystemExit(not GPUS)"
-    )
-    return subprocess.run([sys.executable, "-P", "-c", check], capture_output=True).returncode == 0
+def _gpu_trouble(gpu: str) -> str | None:
+    """Why TensorFlow cannot use a GPU. Another process tries, so this one holds none of it."""
+    variables = {"CUDA_VISIBLE_DEVICES": gpu, "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    command = [sys.executable, "-P", "-c", _TRY_THE_GPU]
+    status = subprocess.run(command, env=os.environ | variables, capture_output=True).returncode
+    if status == _NO_CUDA:
+        return "TensorFlow cannot load CUDA. Install the gpu extra: pip install '.[gpu]'"
+    return f"GPU {gpu} is full, or another process has it to itself" if status else None
 
 
 def usable_gpus(device: str) -> list[str]:
-    """The CUDA_VISIBLE_DEVICES value of each GPU that `device` allows."""
+    """The CUDA_VISIBLE_DEVICES value of each GPU that `device` allows, and that can do work."""
     if device not in DEVICES:
         raise InputError(f"--device must be one of {', '.join(DEVICES)}, not {device!r}.")
     if device == "cpu":
         return []
-    count, why = _driver_gpus()
-    if count and not _tensorflow_sees_a_gpu():
-        count, why = 0, "TensorFlow cannot load CUDA. Install the gpu extra: pip install '.[gpu]'"
-        if device == "auto":
-            log.warning("Using the CPU, because %s", why)
-    if count == 0 and device == "gpu":
-        raise InputError(f"There is no usable GPU: {why}. Use --device cpu or auto to go without.")
+    count, why_none = _driver_gpus()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (visible.split(",") if visible else [str(index) for index in range(count)])[:count]
+    gpus = (visible.split(",") if visible else [str(index) for index in range(count)])[:count]
+    with ThreadPoolExecutor() as pool:
+        troubles = dict(zip(gpus, pool.map(_gpu_trouble, gpus), strict=True))
+    usable = [gpu for gpu in gpus if troubles[gpu] is None]
+    why = "; ".join(sorted(set(filter(None, troubles.values()))))
+    if not usable and device == "gpu":
+        raise InputError(
+            f"There is no usable GPU: {why or why_none}. Use --device cpu or auto to go without."
+        )
+    if why:
+        log.warning("Using %s, because %s.", "the other GPUs" if usable else "the CPU", why)
+    return usable
