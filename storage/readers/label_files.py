@@ -14,7 +14,7 @@ from shardscore.errors import InputError
 from shardscore.storage.columns import single_chunk, texts, to_arrow
 from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.columns.images import holds_paths
-from shardscore.storage.readers.columns.roles import fold
+from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import archives, detect
 from shardscore.storage.readers.formats.arrays import ArrayRows

@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardscore.errors import InputError
 from shardscore.storage.columns import single_chunk
 from shardscore.storage.readers.columns import cells
-from shardscore.storage.readers.columns.roles import fold
+from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.formats.picture_folder import IMAGE, PATH
 from shardscore.storage.readers.label_files import LabelColumn
 from shardscore.storage.readers.source import Batch, Source

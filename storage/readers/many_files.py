@@ -7,7 +7,7 @@ import msgspec
 
 from shardscore.errors import InputError
 from shardscore.storage.ahead import map_ahead
-from shardscore.storage.readers.columns.roles import fold
+from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.doubts import Doubt, ask
 from shardscore.storage.readers.files import InputFile, is_remote
 from shardscore.storage.readers.formats import detect

@@ -43,7 +43,7 @@ def rows_of_table(
 ) -> Source | None:
     if not len(table.sample):
         return None
-    source = table_source(table, request)
+    source = table_source(table, request, later)
     source = replace(source, doubts=[*source.doubts, *table.doubts], rows=table.rows)
     if names := table.class_names.get(source.layout.label or ""):
         layout = msgspec.structs.replace(source.layout, label_names=names)

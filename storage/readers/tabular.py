@@ -1,13 +1,17 @@
 """From a table of any format to batches of features."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from shardscore.storage.columns import texts, to_arrow
 from shardscore.storage.readers.columns import cells, images
+from shardscore.storage.readers.columns.features import Features
 from shardscore.storage.readers.columns.roles import choose_roles
+from shardscore.storage.readers.doubts import ask
 from shardscore.storage.readers.formats.tables import Table
 from shardscore.storage.readers.source import (
     Batch,
@@ -21,13 +25,21 @@ from shardscore.storage.readers.source import (
 )
 from shardscore.storage.schema import Layout
 
+_TEXT_WIDTH = 256  # A text takes about the room of this many features.
 
-def table_source(table: Table, request: Request) -> Source:
+
+def table_source(
+    table: Table, request: Request, later: Callable[[Request], Iterator[Table]] | None = None
+) -> Source:
+    """`later` opens the files that follow this one, so that whole columns can be judged."""
     table.partitions = {
         k: v for k, v in table.partitions.items() if k not in table.sample.schema.names
     }
     table.sample = _with_partitions(table.sample, table)
-    layout = choose_roles(table, request)
+    in_file = [name for name in table.sample.column_names if name not in table.partitions]
+    same_columns = Layout(features=[(n, 1) for n in in_file], named=table.named, columns=in_file)
+    later_tables = later and partial(later, replace(request, like=same_columns))
+    layout, features = choose_roles(table, request, later_tables)
     passed = list(dict.fromkeys(layout.ids + layout.slices))
     others = passed if layout.label is None else [*passed, layout.label]
     untyped: set[str | None] = {
@@ -35,30 +47,42 @@ def table_source(table: Table, request: Request) -> Source:
     }
     if layout.label in untyped and not request.separate_labels:
         untyped.add(None)
-    shape = layout.image_shape
-    if request.like and request.like.image_shape and len(request.like.features) == 1:
-        shape = request.like.image_shape if len(shape or ()) < 2 else shape
+    names = [name for name, _ in layout.features]
+    numeric = [] if layout.text else [name for name in names if name not in features.pictures]
+
+    def stored(columns: list[str]) -> list[str]:
+        return [name for name in dict.fromkeys(columns) if name not in table.partitions]
 
     def batches() -> Iterator[Batch]:
-        features, rest = (
-            [name for name in names if name not in table.partitions]
-            for names in ([name for name, _ in layout.features], others)
-        )
-        for chunk, problems in table.read(features, rest, batch_rows(layout.width)):
+        watch = features.watch() if features.watch else None
+        followed = watch.survey.columns if watch else []
+        rest = [*others, *sorted({*names, *followed}.difference(numeric))]
+        rows = batch_rows(_TEXT_WIDTH if layout.text else max(1, layout.width))
+        for chunk, problems in table.read(stored(numeric), stored(rest), rows):
             if len(chunk) == 0:
                 continue
             chunk = _with_partitions(chunk, table)
-            values = checked(_features(chunk, table, layout, shape, problems), layout, problems)
+            if watch:
+                watch.survey.add(chunk, problems)
+            if layout.text:
+                values = cells.text_values(chunk[names[0]], names[0], problems, trim=table.untyped)
+            else:
+                if not table.numbers.is_proved:
+                    ask(table.numbers.learn(cells.with_marks(chunk.select(numeric).columns)))
+                values = _numbers(chunk, table, request, features, problems)
+                values = _as_whole(checked(values, layout, problems))
+            if watch:
+                watch.recheck(problems)
             labels = None
             if layout.label is not None:
                 where = f"Column {layout.label!r} of {table.name}"
                 labels = cells.label_values(chunk[layout.label], where)
             columns = {name: cells.plain(chunk[name]) for name in passed}
-            yield Batch(
-                _as_whole(values), problems, labels, columns, frozenset(untyped), table.name
-            )
+            yield Batch(values, problems, labels, columns, frozenset(untyped), table.name)
+        if watch:
+            watch.finish(watch.survey)
 
-    return Source(table.name, layout, batches)
+    return Source(table.name, layout, batches, doubts=features.doubts)
 
 
 def _with_partitions(chunk: pa.Table, table: Table) -> pa.Table:
@@ -67,40 +91,39 @@ def _with_partitions(chunk: pa.Table, table: Table) -> pa.Table:
     return chunk
 
 
-def _features(
-    chunk: pa.Table, table: Table, layout: Layout, shape: list[int] | None, problems: Problems
+def _numbers(
+    chunk: pa.Table, table: Table, request: Request, features: Features, problems: Problems
 ) -> Matrix:
-    chunk = chunk.select([name for name, _ in layout.features])
-    kinds = set(chunk.schema.types)
-    if (
-        layout.width == chunk.num_columns
-        and all(map(cells.is_number, kinds))
-        and pa.float16() not in kinds
-    ):
-        parts = (
-            [
-                # Arrow's own transposition is slower than NumPy's.
-                np.asarray(
-                    batch.to_tensor(any(c.null_count for c in batch.columns), row_major=False)
-                )
-                for batch in chunk.to_batches()
-                if len(batch)
-            ]
-            if len(kinds) == 1
-            else []
-        )
-        if parts:
-            return np.concatenate([np.ascontiguousarray(narrow(part)) for part in parts])
+    if not features.widths:
+        return np.empty((len(chunk), 0), np.uint8)
+    chunk = chunk.select([name for name, _ in features.widths])
+    kind, *other_kinds = set(chunk.schema.types)
+    one_each = all(width == 1 for _, width in features.widths)
+    if one_each and not other_kinds and cells.is_number(kind) and kind != pa.float16():
+        return _transposed(chunk)
     parts = []
-    for (name, width), stored in zip(layout.features, chunk.itercolumns(), strict=True):
+    for (name, width), stored in zip(features.widths, chunk.itercolumns(), strict=True):
         column = cells.plain(stored)
-        if (encoded := images.image_bytes(column)) is not None:
-            parts.append(images.decode_images(encoded, name, shape or [width], problems))
+        if name in features.pictures or images.holds_pictures(column):
+            shape = features.pictures.get(name) or (request.like and request.like.image_shape)
+            parts.append(
+                images.decode_column(column, name, shape or [width], table, request, problems)
+            )
         else:
             parts.append(cells.column_values(column, name, width, table.numbers, problems))
     if len(parts) == 1:
         return narrow(parts[0])
     return narrow(np.ascontiguousarray(np.concatenate([part.T for part in parts]).T))
+
+
+def _transposed(chunk: pa.Table) -> Matrix:
+    """Rows from columns of one numeric type. Arrow's own transposition is slower than NumPy's."""
+    parts = []
+    for batch in filter(len, chunk.to_batches()):
+        has_nulls = any(column.null_count for column in batch.columns)
+        by_column = np.asarray(batch.to_tensor(has_nulls, row_major=False))
+        parts.append(np.ascontiguousarray(narrow(by_column)))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _as_whole(values: Matrix) -> Matrix:

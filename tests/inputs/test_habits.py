@@ -99,13 +99,13 @@ def test_a_header_of_numbers_is_not_a_row():
 
 def test_a_column_is_not_judged_by_its_first_few_rows():
     table = "x,y,label\n" + "1,unknown,a\n" * 30 + "2,3,b\n" * 90
-    with pytest.raises(InputError, match=r"Row 0 .*'y'"):
+    with pytest.raises(InputError, match=r"'y' .*90 of its 120"):
         run(table, table)
-    vectors = {"e": [None] * 1000 + [[1.0, 2.0]], "x": [1] * 1001, "label": [1] * 1001}
-    with pytest.raises(InputError, match=r"'e' .* is empty in its first"):
-        score(vectors)
-    assert width(score(vectors | {"e": [None] * 1000 + ["a note"]})) == 1
-    table = "x,,label\n" + "1,,a\n" * 1000 + "2,3,b\n"
+    with pytest.raises(InputError, match=r"Row 0 .*'y'"):
+        run(table, table, accept="y")
+    notes = {"e": [None] * 1000 + ["a note"], "x": [1] * 1001, "label": [1] * 1001}
+    assert width(score(notes)) == 1
+    table = "x,,label\n" + "1,,a\n" * 1000 + "2,a note,b\n"
     assert "column 'Unnamed: 1'" in repr(run(table, table))
 
 
@@ -149,9 +149,7 @@ def test_few_very_long_lines_are_sampled(monkeypatch):
 
 
 def test_messages_name_the_remedy():
-    with pytest.raises(InputError, match=r"no usable rows.*'note'.*--features"):
-        run("x,note,label\n1,,a\n2,,b\n", "x,note\n1,\n", drop_bad_training_rows=True)
+    with pytest.raises(InputError, match=r"no usable rows.*'x'.*--features"):
+        run("x,note,label\n,1,a\n2,,b\n", "x,note\n1,\n", drop_bad_training_rows=True)
     with pytest.raises(InputError, match="one whole object to a line"):
         score(_saved('{\n "x": [1, 2]\n}\n'))
-    with pytest.raises(InputError, match=r"numpy\.save"):
-        score([[0], [9]], train_labels=_saved("label\na\nb\n"))

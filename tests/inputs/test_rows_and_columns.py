@@ -10,7 +10,7 @@ import pytest
 
 import shardscore
 from shardscore import InputError, JobFailedError
-from shardscore.storage.readers.formats import delimited
+from shardscore.storage.readers.formats import text as text_files
 
 TRAIN = "x,label\n0,a\n9,b\n"
 
@@ -149,7 +149,7 @@ def test_a_headerless_table_of_numbers_needs_its_label_column_named():
 
 
 def test_whole_numbers_may_turn_to_decimals_late_in_a_file(monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 2**12)
+    monkeypatch.setattr(text_files, "BLOCK_CHARACTERS", 2**12)
     result = run("x,label\n" + "0,a\n" * 30_000 + "0.75,b\n", "x\n" + "0\n" * 30_000 + "0.5\n")
     assert column(result)[-2:] == ["a", "b"]
 

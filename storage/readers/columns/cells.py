@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,18 +12,15 @@ import pyarrow.compute as pc
 
 from shardscore.errors import InputError
 from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
-from shardscore.storage.readers.columns.numbers import decimal_mark, parse_number
+from shardscore.storage.readers.columns.numbers import NumberFormat, mostly_numeric, parse_number
+from shardscore.storage.readers.doubts import ask
 from shardscore.storage.readers.source import Matrix, Problems
 
-
-class NumberFormat:
-    """A file's decimal mark: as given, or else as its first telling numbers show."""
-
-    def __init__(self, name: str, decimal: str | None) -> None:
-        self._name, self.decimal = name, decimal
-
-    def learn(self, cells: list[str]) -> None:
-        self.decimal = self.decimal or decimal_mark(cells, self._name)
+_IN_BRACKETS = r"^((tensor|array)\()?[\[{][\s\[{]*(np\.|nan|[-+.\d])[^:;]*[\]}](,[^\[\]]*\)|\))?$"
+# As in FER2013; too many to be one number in groups, a date or a telephone number.
+_BETWEEN_SPACES = r"^([-+.\de]+\s+){8}[-+.\d]"
+VECTOR = f"{_IN_BRACKETS}|{_BETWEEN_SPACES}"
+"""Text that is read as a list of numbers."""
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -66,12 +64,57 @@ def _as_text(value: Any) -> str | None:
     return None if value is None else str(value)
 
 
+def blank_rows(table: pa.Table, problems: Problems) -> pa.Table:
+    """The table with nulls for the rows with problems, whose cells may be out of place."""
+    if not problems:
+        return table
+    rows = np.arange(len(table))
+    broken, nulls = np.isin(rows, list(problems)), pa.nulls(len(rows), pa.int64())
+    return table.take(pc.if_else(to_arrow(broken), nulls, to_arrow(rows)))
+
+
+def with_marks(columns: Iterable[pa.Array | pa.ChunkedArray]) -> Iterator[str]:
+    """The cells of text that could show a decimal mark."""
+    for column in map(plain, columns):
+        content = bytes(column.buffers()[2] or b"") if column.type == pa.string() else b""
+        if b"." in content or b"," in content:
+            marked = pc.match_substring_regex(column, r"^[^\[a-df-z]*[.,]\d[^\[a-df-z]*$")
+            yield from column.filter(marked).unique().to_pylist()
+
+
+def has_values(column: pa.Array) -> Matrix:
+    """Which cells are neither null nor an empty list."""
+    if is_list(column.type):
+        return to_numpy(pc.list_value_length(column)) > 0
+    return to_numpy(column.is_valid())
+
+
 def split_brackets(column: pa.Array) -> pa.Array:
     """Lists from text such as `[0.1, 0.2]`, which is how pandas saves a vector in a CSV file."""
-    if pc.any(pc.starts_with(column, "[np.")).as_py():  # A list of NumPy's scalars.
-        column = pc.replace_substring_regex(column, r"np\.\w+\(|\)", "")
-    inner = pc.utf8_trim(pc.replace_substring_regex(column, r"[\[\],]", " "), " \t\n")
+    if pc.any(pc.match_substring(column, "(")).as_py():
+        # Take off `np.float32(`, `tensor(`, and what follows the values, such as `, dtype=int8)`.
+        column = pc.replace_substring_regex(column, r"[A-Za-z][\w.]*\(|, *[a-z_]+=.*\)$", "")
+    inner = pc.utf8_trim_whitespace(pc.replace_substring_regex(column, r"[\[\]{}(),;|]", " "))
     return pc.utf8_split_whitespace(inner)
+
+
+def vector_length(sample: pa.Array, expected: int | None) -> int | None:
+    """The usual length of a column's lists, or None if it does not hold lists of numbers."""
+    if sample.type == pa.string():
+        sample = split_brackets(sample)
+    if is_spark_vector(sample.type):
+        inner, _, lengths = spark_parts(sample)
+    elif is_list(sample.type):
+        inner, lengths = flatten_lists(sample)
+    else:
+        return None
+    numeric = inner.type == pa.string() and mostly_numeric(inner.slice(0, 64).to_pylist())
+    if not (numeric or is_scalar(inner.type)) or not lengths.any():
+        return None
+    if expected and expected in lengths:
+        return expected
+    sizes, counts = np.unique(lengths[lengths > 0], return_counts=True)
+    return int(sizes[counts.argmax()])
 
 
 def flatten_lists(column: pa.Array) -> tuple[pa.Array, Matrix]:
@@ -109,6 +152,18 @@ def _spark_values(column: pa.Array, name: str, width: int, problems: Problems) -
     return matrix
 
 
+def plain_numbers(column: pa.Array, decimal: str | None) -> pa.Array | None:
+    """Text as float64, the quick way. None unless every cell is a plain number."""
+    if decimal == ",":
+        if pc.any(pc.match_substring(column, ".")).as_py():
+            return None
+        column = pc.replace_substring(column, ",", ".")
+    with suppress(pa.ArrowInvalid):
+        column.slice(0, 16).cast(pa.float64())  # Arrow is slow to fail on a long column of words.
+        return column.cast(pa.float64())
+    return None
+
+
 def scalars(column: pa.Array, numbers: NumberFormat) -> tuple[Matrix, Matrix]:
     """The values, NaN where missing or unreadable, and the positions of the unreadable ones."""
     none = np.empty(0, np.int64)
@@ -116,16 +171,15 @@ def scalars(column: pa.Array, numbers: NumberFormat) -> tuple[Matrix, Matrix]:
         column = column.cast(pa.string()).cast(pa.float64())
     elif column.type in (pa.bool_(), pa.null()):
         column = column.cast(pa.uint8())
-    elif column.type == pa.string() and numbers.decimal != ",":
-        with suppress(pa.ArrowInvalid):
-            column = column.cast(pa.float64())
+    elif column.type == pa.string():
+        column = plain_numbers(column, numbers.decimal) or column
     if is_number(column.type):
         return to_numpy(column, np.nan), none
     if column.type != pa.string():
         return np.full(len(column), np.nan), np.arange(len(column))
     encoded = column.dictionary_encode()
     cells = [*encoded.dictionary.to_pylist(), ""]
-    numbers.learn(cells)
+    ask(numbers.learn(cells))
     parsed = [parse_number(cell, numbers.decimal or ".") for cell in cells]
     codes = to_numpy(encoded.indices, -1)
     unreadable = np.array([value is None for value in parsed])[codes]
@@ -154,6 +208,21 @@ def column_values(
     matrix = np.zeros((count, width), values.dtype)
     matrix[fits] = values[np.repeat(fits, lengths)].reshape(-1, width)
     return matrix
+
+
+def text_values(column: pa.ChunkedArray, name: str, problems: Problems, *, trim: bool) -> Matrix:
+    """A (rows, 1) array of `str`. `trim` takes off the spaces that pad a text file's cells."""
+    try:
+        found = plain(column).cast(pa.string()).to_pylist()
+    except pa.ArrowException:
+        raise InputError(f"Column {name!r} must hold text, but holds {column.type}.") from None
+    values = np.full((len(found), 1), "", object)
+    for row, text in enumerate(found):
+        if not text or text.isspace():
+            problems.setdefault(row, f"missing text in column {name!r}")
+        elif row not in problems:
+            values[row, 0] = text.strip(" ") if trim else text
+    return values
 
 
 def one_hot_labels(rows: Matrix, name: str) -> pa.Array:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -14,24 +15,26 @@ import pyarrow.csv
 
 from shardscore.errors import InputError
 from shardscore.storage.columns import texts, to_arrow, to_numpy
-from shardscore.storage.readers.columns.cells import NumberFormat
+from shardscore.storage.readers.columns.cells import blank_rows
+from shardscore.storage.readers.columns.numbers import NumberFormat
 from shardscore.storage.readers.files import InputFile
+from shardscore.storage.readers.formats import text
+from shardscore.storage.readers.formats.dialect import detect_separator, presumed_decimals
 from shardscore.storage.readers.formats.header import find_header
 from shardscore.storage.readers.formats.tables import Chunks, Table
-from shardscore.storage.readers.formats.text import BLOCK_CHARACTERS, Lines, open_lines
 from shardscore.storage.readers.source import (
     MOST_COLUMNS,
     MOST_LINE_BYTES,
     SAMPLE_ROWS,
+    Matrix,
     Problems,
     Request,
+    Span,
+    not_in_place,
 )
 
-_SEPARATORS = ",;\t| "
-_QUOTED_CELL = re.compile(rf'(?<![^{_SEPARATORS}\n])(?:"[^"]*+")++')
 
-
-def _whole_rows(lines: Lines, block: str) -> str:
+def _whole_rows(lines: text.Lines, block: str) -> str:
     """The block, continued so that it does not end inside a quoted cell."""
     parts, quotes = [block], block.count('"') if '"' in block else 0
     for _ in range(1000):
@@ -42,59 +45,33 @@ def _whole_rows(lines: Lines, block: str) -> str:
     return "".join(parts)
 
 
-def _detect_separator(head: str) -> str:
-    head = _QUOTED_CELL.sub('"x"', head)
-    lines = [line for line in head.split("\n")[:200] if line.strip(_SEPARATORS)][:24]
-    sample = "\n".join(line[:400] for line in lines)
-    found = [mark for mark in _SEPARATORS if 2 * sum(mark in line for line in lines) >= len(lines)]
-    if len(found) > 1 and " " in found:
-        found.remove(" ")
-    if len(found) > 1:
-        import clevercsv
-
-        if dialect := clevercsv.Detector().detect(sample, delimiters=found):
-            found.insert(0, dialect.delimiter or found[0])
-    return found[0] if found else ","
-
-
 class Delimited:
     def __init__(self, file: InputFile, encoding: str, request: Request) -> None:
         self._file, self._encoding = file, encoding
         csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
-        with open_lines(file, encoding) as lines:
-            head = _whole_rows(lines, lines.head(2**16, more_lines=40))
-        self._separator = _detect_separator(head)
-        numbered = list(islice(self._rows(head, 0), SAMPLE_ROWS))
+        with text.open_lines(file, encoding) as lines:
+            self._head = _whole_rows(lines, lines.head(2**16, more_lines=40))
+        self._separator = detect_separator(self._head, request)
+        numbered = list(islice(self._rows(self._head, 0), SAMPLE_ROWS))
         rows = [row for _, row in numbered]
         if len(max(rows, key=len, default=())) > MOST_COLUMNS:
             raise InputError(f"{file.name} has over {MOST_COLUMNS:,} columns. Use .npy or Parquet.")
         self._numbers = NumberFormat(file.name, request.decimal)
-        self._names: list[str] = []
-        self.table = Table(file.name, pa.table({}), self._read, self._numbers, untyped=True)
+        self._numbers.presumed = presumed_decimals(self._separator, request)
+        self.table = Table(
+            file.name, pa.table({}), partial(self._read, None), self._numbers, untyped=True
+        )
         if not rows:
             return
-        header = find_header(rows, request)
+        header = find_header(rows, request, file.name)
         self._names, self._body = header.names, rows[header.first_data_row :]
         self._skipped_lines = numbered[header.first_data_row - 1][0] if header.first_data_row else 0
         self.table.named = header.named
+        self.table.spans, self.table.within = self._spans, lambda span: partial(self._read, span)
         if header.titles:
             self.table.left_out.append(f"{header.titles} title row(s) of {file.name}")
         sample, problems = self._from_rows(self._body, self._names)
-        whole = np.delete(np.arange(len(sample)), list(problems))
-        sample = sample.take(to_arrow(whole)) if problems and len(whole) else sample
-        self.table.sample = sample.select(
-            [
-                at
-                for at, name in enumerate(self._names)
-                if name != f"Unnamed: {at}" or any(sample.column(at).to_pylist())
-            ]
-        )
-        kept = set(self.table.sample.column_names)
-        self.table.left_out += [
-            f"column {name!r} (no name, and empty at first)"
-            for name in self._names
-            if name not in kept
-        ]
+        self.table.sample = blank_rows(sample, problems) if len(problems) < len(sample) else sample
 
     def _rows(self, block: str, lines_before: int) -> Iterator[tuple[int, list[str]]]:
         """Each row that is not empty, with the number of the line that it ends on."""
@@ -130,29 +107,66 @@ class Delimited:
             [texts(cells[at]) for at in kept], [self._names[at] for at in kept]
         ), problems
 
-    def _read(self, features: list[str], others: list[str], rows: int) -> Chunks:
+    def _read(self, span: Span | None, features: list[str], others: list[str], rows: int) -> Chunks:
         numeric = set(features) - set(others)
         places = [at for at, name in enumerate(self._names) if name in numeric]
-        cells = [row[at] for row in self._body for at in places if at < len(row)]
-        self._numbers.learn([cell for cell in set(cells) if not cell.startswith("[")])
-        types = [pa.uint8()] * all(map(str.isdigit, cells)) + [pa.float64(), pa.string()]
-        with open_lines(self._file, self._encoding) as lines:
-            for _ in range(before := self._skipped_lines):
+        first_cells = (row[at] for row in self._body for at in places if at < len(row))
+        try_bytes, sizes = all(map(str.isdigit, first_cells)), text.block_sizes()
+        with text.open_lines(self._file, self._encoding, span) as lines:
+            for _ in range(before := 0 if span else self._skipped_lines):
                 lines.line()
-            while block := _whole_rows(lines, lines.block(BLOCK_CHARACTERS)):
-                table = None
-                if self._suits_arrow(block):
-                    for kind in list(types):
-                        if (table := self._parse(block, numeric, kind)) is not None:
-                            break
-                        if kind == pa.uint8():
-                            types.remove(kind)
-                if table is not None:
-                    yield table, {}
-                else:
-                    parsed = [row for _, row in self._rows(block, before)]
-                    yield self._from_rows(parsed, features + others)
+            while block := _whole_rows(lines, lines.block(next(sizes))):
+                # Until the decimal mark is known, Arrow may read whole numbers only.
+                kinds = [pa.float64() if self._numbers.decimal else pa.int64(), pa.string()]
+                kinds = [pa.uint8(), *kinds] if try_bytes else kinds
+                table, problems = self._parse(block, before, numeric, others, kinds)
+                try_bytes = try_bytes and pa.uint8() in table.schema.types
+                yield table, problems
                 before += block.count("\n")
+
+    def _spans(self, rows: int) -> list[Span]:
+        size = text.span_characters(self._head, self._head.count("\n"), rows)
+        decimal_comma = re.compile(r'"-?[\d.]+,\d+"' if self._separator == "," else r",(?<=\d,)\d")
+        before = self._skipped_lines
+
+        def count_rows(block: str) -> int:
+            nonlocal before
+            if not self._numbers.is_proved and decimal_comma.search(block):
+                reason = "its first rows do not prove a decimal mark, and no --decimal is given"
+                raise not_in_place(self._file.name, reason)
+            table, _ = self._parse(block, before, set(), self._names[:1], [pa.string()])
+            before += block.count("\n")
+            return len(table)
+
+        return text.cut_spans(
+            self._file,
+            self._encoding,
+            self._skipped_lines,
+            lambda lines: _whole_rows(lines, lines.block(size)),
+            count_rows,
+        )
+
+    def _parse(
+        self,
+        block: str,
+        before: int,
+        numeric: set[str],
+        others: list[str],
+        kinds: list[pa.DataType],
+    ) -> tuple[pa.Table, Problems]:
+        """The `numeric` columns in the first of `kinds` that fits, and the `others` as text."""
+        for kind in kinds if self._suits_arrow(block) else ():
+            types = dict.fromkeys(numeric, kind) | dict.fromkeys(others, pa.string())
+            table = self._parse_with_arrow(block, types)
+            if table is not None and _empty_rows(table).any():
+                # Only the other columns can tell whether these are rows at all.
+                table = self._parse_with_arrow(
+                    block, dict.fromkeys(self._names, pa.string()) | types
+                )
+                table = table and table.filter(to_arrow(~_empty_rows(table)))
+            if table is not None:
+                return table, {}
+        return self._from_rows([row for _, row in self._rows(block, before)], [*numeric, *others])
 
     def _suits_arrow(self, block: str) -> bool:
         """Arrow would swallow the rows after an unclosed quote, and keep quotes after a space."""
@@ -162,38 +176,34 @@ class Delimited:
             block.count('"') % 2 == 0 and f'{self._separator} "' not in block
         )
 
-    def _parse(self, block: str, numeric: set[str], kind: pa.DataType) -> pa.Table | None:
-        first = (
-            block.lstrip("\n").partition("\n")[0] if block[0] == "\n" else block[: block.find("\n")]
-        )
-        spare = max(0, first.count(self._separator) + 1 - len(self._names)) * ('"' not in first)
-        types = [kind if name in numeric else pa.string() for name in self._names]
-        types += [pa.null()] * spare  # Trailing separators.
-        names = [str(at) for at in range(len(types))]
+    def _parse_with_arrow(self, block: str, types: dict[str, pa.DataType]) -> pa.Table | None:
+        first = block[: block.find("\n")] or block.lstrip("\n").partition("\n")[0]
+        cells = len(self._names) if '"' in first else first.count(self._separator) + 1
+        wanted = {at: name for at, name in enumerate(self._names) if name in types}
+        read = {str(at): types[name] for at, name in wanted.items()}
+        read |= {
+            str(at): pa.null() for at in range(len(self._names), cells)
+        }  # Trailing separators.
+        names = [str(at) for at in range(max(cells, len(self._names)))]
         with suppress(pa.ArrowInvalid):
             table = pa.csv.read_csv(
                 pa.BufferReader(block.encode()),
                 pa.csv.ReadOptions(column_names=names, block_size=max(2**21, 4 * len(first))),
                 pa.csv.ParseOptions(delimiter=self._separator, newlines_in_values='"' in block),
                 pa.csv.ConvertOptions(
-                    column_types=dict(zip(names, types, strict=True)),
+                    column_types=read,
+                    include_columns=list(read),
                     null_values=[""],
                     decimal_point=self._numbers.decimal or ".",
                 ),
             )
-            table = table.select(range(len(self._names))).rename_columns(self._names)
-            if '"' not in block or not _has_line_breaks(table):
-                return _without_empty_rows(table)
+            # Rows of several lines may be two stray quotes, which only the strict parser notices.
+            if '"' not in block or len(table) == sum(map(bool, block.split("\n"))):
+                return table.select(range(len(wanted))).rename_columns(list(wanted.values()))
         return None
 
 
-def _has_line_breaks(table: pa.Table) -> bool:
-    """Cells of several lines may be two stray quotes, which only the strict parser notices."""
-    strings = (column for column in table.itercolumns() if column.type == pa.string())
-    return any(pc.any(pc.match_substring(column, "\n")).as_py() for column in strings)
-
-
-def _without_empty_rows(table: pa.Table) -> pa.Table:
+def _empty_rows(table: pa.Table) -> Matrix:
     empty = np.ones(len(table), np.bool_)
     for column in table.itercolumns():
         if column.type == pa.string():
@@ -201,5 +211,5 @@ def _without_empty_rows(table: pa.Table) -> pa.Table:
         else:
             empty &= to_numpy(column.is_null())
         if not empty.any():
-            return table
-    return table.filter(to_arrow(~empty))
+            break
+    return empty

@@ -1,90 +1,144 @@
 """Where a delimited file's data starts, and what its columns are called."""
 
 from collections import Counter
+from itertools import pairwise
 from typing import NamedTuple
 
-from shardscore.storage.readers.columns.numbers import is_numeric, mostly_numeric
-from shardscore.storage.readers.columns.roles import fold
+from shardscore.storage.readers.columns.names import fold
+from shardscore.storage.readers.columns.numbers import is_numeric, mostly_numeric, parse_number
+from shardscore.storage.readers.doubts import Doubt, ask
 from shardscore.storage.readers.source import Request
 from shardscore.storage.schema import Layout
 
+Row = list[str]
+
 _MOST_TITLE_ROWS = 30
-_HEADER_WORDS = frozenset(["class", "category", "target", "labels"])
+_LABEL_NAMES = frozenset(["class", "category", "target", "labels"])
 
 
 class Header(NamedTuple):
     names: list[str]
     named: bool
     titles: int
-    """How many rows stand above the header or the data."""
+    """How many rows stand above the header, or how many comments above the data."""
     first_data_row: int
 
 
-def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
-
-
-def find_header(rows: list[list[str]], request: Request) -> Header:
+def find_header(rows: list[Row], request: Request, file_name: str) -> Header:
     """`rows` are the file's first rows, none of them empty."""
     body = rows[len(rows) // 2 :][-12:]
     width = Counter(map(len, body)).most_common(1)[0][0]
     body = [row for row in body if len(row) == width]
-    used = [at for at in range(width) if any(row[at].strip() for row in body)]
-    numeric = [at for at in used if mostly_numeric(row[at] for row in body)]
-
-    def is_data(row: list[str]) -> bool:
-        cells = [row[at] for at in numeric if at < len(row) and row[at].strip()]
-        return 2 * sum(map(is_numeric, cells)) > len(cells) or (not cells and len(row) == width > 1)
-
-    known = [request.label or "label", *request.ids, *request.features]
-    if request.like and request.like.named:
-        known += [name for name, _ in request.like.features]
-    wanted = {fold(name) for name in known if not is_numeric(name)}
-    top = rows[:_MOST_TITLE_ROWS]
-    start = next((at for at, row in enumerate(top) if _filled(row) > 1 and is_data(row)), None)
-    start = next((at for at, row in enumerate(top) if is_data(row)), 1) if start is None else start
-    options = [at for at, row in enumerate(top[: start + 1]) if wanted & set(map(fold, row))]
-    options = options or list(range(start if numeric else 1))
-    if options:
-        best = max(options, key=lambda at: (_filled(rows[at]), -at))
-        if _filled(rows[best]) >= max(min(2, len(used)), len(used) - 1) or wanted & set(
-            map(fold, rows[best])
-        ):
-            return Header(_names(rows[best], rows[best + 1 :]), True, best, best + 1)
-    first, below = rows[start], rows[start + 1 :]
-    if _numbers_the_columns(first, below) or _has_header_word(first, below):
-        return Header(_names(first, below), True, start, start + 1)
-    # With no header to mark the start, only words can be taken for a title.
-    start = next(
-        at for at, row in enumerate(rows) if at == start or any(map(is_numeric, filter(None, row)))
-    )
-    width = max(
-        at + 1 for row in rows[start:] for at, cell in enumerate(row[:width]) if cell.strip()
-    )
+    rows = [_uncommented(row, width) for row in rows]
+    at = None if request.header is False else _header_row(rows, body, request, file_name)
+    if at is not None:
+        return Header(_names(rows[at], rows[at + 1 :], width), True, at, at + 1)
+    # Without a header nothing marks a title, so any row but a comment is data.
+    start = next((at for at, row in enumerate(rows) if not row[0].startswith("#")), 0)
+    start = 0 if rows[0][0][1:2].strip() else start  # An error such as #REF! is no comment.
+    width = max(at + 1 for row in rows for at, cell in enumerate(row[:width]) if cell.strip())
     borrowed = _borrow_names(width, request.like)
-    return Header(borrowed or [str(at) for at in range(width)], bool(borrowed), start, start)
+    named = bool(borrowed and request.like and request.like.named)
+    return Header(borrowed or [str(at) for at in range(width)], named, start, start)
 
 
-def _has_header_word(row: list[str], body: list[list[str]]) -> bool:
-    """Whether this is a header of years or wavelengths, such as `400,410,420,class`."""
-    return any(
-        fold(cell) in _HEADER_WORDS and not any(other[at : at + 1] == [cell] for other in body)
-        for at, cell in enumerate(row)
+def _header_row(rows: list[Row], body: list[Row], request: Request, file_name: str) -> int | None:
+    filled = [at for at, column in enumerate(zip(*body, strict=True)) if "".join(column).strip()]
+    numeric = [at for at in filled if mostly_numeric(row[at] for row in body)]
+    top, like = rows[:_MOST_TITLE_ROWS], request.like
+
+    def is_data(row: Row) -> bool:
+        cells = [row[at] for at in numeric if at < len(row) and row[at].strip()]
+        return 2 * sum(map(is_numeric, cells)) > len(cells) and 2 * _filled(row) > len(filled)
+
+    wide = [
+        at for at, row in enumerate(top) if _filled(row) >= max(len(filled) - 1, len(filled[:2]))
+    ]
+    start = next((at for at, row in enumerate(top) if is_data(row)), min(wide, default=0) + 1)
+    features = [name for name, _ in like.features] if like and like.named else []
+    known = [request.label or "label", *request.ids, *request.features, *request.ignore, *features]
+    wanted = {fold(name) for name in known if not is_numeric(name)}
+    with_names = [
+        at
+        for at, row in enumerate(top[: start + 1])
+        if wanted.intersection(map(fold, row))
+        or (features and [cell for cell in row if cell in features] == features)
+    ]
+    best = max(
+        with_names or [at for at in wide if at < start] or [start],
+        key=lambda at: _filled(rows[min(at, len(rows) - 1)]),
     )
+    if with_names or request.header:
+        return best
+    if best == len(rows) or (like and like.columns and not like.named):
+        return None
+    row, below = rows[best], [other for other in rows[best + 1 :] if other != rows[best]]
+    words = [at for at, cell in enumerate(row) if not is_numeric(cell)]
+    if any(other[at : at + 1] == [row[at]] for at in words for other in below):
+        return None  # A class's name, say, which no column would be called.
+    if best < start or _is_pandas_range(row, below) or _LABEL_NAMES & set(map(fold, row)):
+        return best
+    if not (like and like.columns) and _may_be_names(row, below, words):
+        shown = ", ".join(row[:4]) + (", ..." if len(row) > 4 else "")
+        finding = f"The first row of {file_name} ({shown}) could be a header or data."
+        ask([Doubt(finding, "Say which with --header yes or --header no.")])
+    return None
 
 
-def _numbers_the_columns(row: list[str], body: list[list[str]]) -> bool:
-    """Whether this is the header 0, 1, 2, ... that pandas gives to a frame made from an array."""
-    cells = row[1:] if not row[0] else row
+def _filled(row: Row) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _uncommented(row: Row, width: int) -> Row:
+    """`numpy.savetxt` writes its header as a comment, whose words may stand between spaces."""
+    if (
+        row[0].startswith("#")
+        and len(row) != width
+        and len(words := " ".join(row)[1:].split()) == width
+    ):
+        return ["# " + words[0], *words[1:]]
+    return row
+
+
+def _is_pandas_range(row: Row, below: list[Row]) -> bool:
+    """Whether this is surely the header 0, 1, 2, ... of a frame that was made from an array."""
+    cells = row if row[0] else row[1:]
     if cells != [str(at) for at in range(len(cells))]:
         return False
-    unlike = bool(body) and not any(cell.strip().isdigit() for other in body for cell in other[1:])
-    return len(cells) > 8 or not row[0] or (len(cells) > 1 and unlike)
+    unlike = bool(below) and not any(cell.isdigit() for other in below for cell in other[1:])
+    return (
+        not row[0]
+        or (len(cells) > 1 and unlike)
+        or (len(cells) > 8 and not _steps(below[0] if below else []))
+    )
 
 
-def _names(header: list[str], body: list[list[str]]) -> list[str]:
+def _steps(row: Row) -> list[float]:
+    """The steps between a row's numbers if they only rise, as years and wavelengths do."""
+    numbers = [n for cell in row if (n := parse_number(cell, ".")) is not None]
+    steps = [round(after - before, 9) for before, after in pairwise(numbers)]
+    return steps if all(step > 0 for step in steps) else []
+
+
+def _may_be_names(row: Row, below: list[Row], words: list[int]) -> bool:
+    """Whether a first row of numbers stands out from the rows below it as a header would."""
+    steps, below = _steps(row), below[:100]
+    if len(row) > 1 and row == [str(at) for at in range(len(row))]:
+        return True
+    regular = len(steps) > 5 or (len(steps) > 1 and len(set(steps)) == 1)
+    if regular and 2 * sum(len(_steps(other)) == len(steps) for other in below) < len(below):
+        return True
+    # Its word is the only one in its column that does not come again.
+    repeats = [Counter(other[at] for other in below if at < len(other)) for at in words]
+    rising = bool(steps) or len(row) - len(words) == 1
+    return rising and any(min(counts.values(), default=0) > 1 for counts in repeats)
+
+
+def _names(header: Row, body: list[Row], width: int) -> list[str]:
     names = [name.strip() for name in (header[0].removeprefix("# "), *header[1:])]
-    if len(body) > 1 and all(len(row) == len(names) + 1 and row[-1].strip() for row in body):
+    whole = [row for row in body if len(row) == width]
+    overlong = len(names) == width - 1 and 2 * sum(bool(row[-1]) for row in whole) > len(whole)
+    if overlong and len({row[0] for row in whole}) == len(whole) > 1:
         names.insert(0, "")  # R leaves out the header of its row names.
     while not names[-1] and not any("".join(row[len(names) - 1 :][:1]).strip() for row in body):
         names.pop()
@@ -93,7 +147,7 @@ def _names(header: list[str], body: list[list[str]]) -> list[str]:
 
 def _borrow_names(width: int, like: Layout | None) -> list[str] | None:
     """A headerless file has the training file's columns, with or without its ids and label."""
-    if like is None or not like.columns or any(size > 1 for _, size in like.features):
+    if like is None or (like.width > len(like.features) and width >= like.width):
         return None
     features = {name for name, _ in like.features}
     for kept in (set(like.columns), features, features | {like.label}):

@@ -2,21 +2,23 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.json
 
 from shardscore.errors import InputError
-from shardscore.storage.readers.columns.cells import NumberFormat, from_python
+from shardscore.storage.readers.columns.cells import from_python
+from shardscore.storage.readers.columns.numbers import NumberFormat
 from shardscore.storage.readers.files import InputFile
+from shardscore.storage.readers.formats import text
 from shardscore.storage.readers.formats.tables import Chunks, Table
-from shardscore.storage.readers.formats.text import BLOCK_CHARACTERS, open_lines
-from shardscore.storage.readers.source import SAMPLE_ROWS, Problems
+from shardscore.storage.readers.source import SAMPLE_ROWS, Problems, Span
 
 
 def json_table(file: InputFile, encoding: str, decimal: str | None) -> Table:
-    with open_lines(file, encoding) as lines:
+    with text.open_lines(file, encoding) as lines:
         head = lines.head(2**17, more_lines=20)
     sample, _ = _parse_lines(head.split("\n")[:SAMPLE_ROWS], None)
     if not sample.num_columns:
@@ -31,15 +33,28 @@ def json_table(file: InputFile, encoding: str, decimal: str | None) -> Table:
         if block.startswith("{"):
             with suppress(pa.ArrowException, KeyError):
                 content = pa.BufferReader(block.encode())
-                return pa.json.read_json(content, parse_options=options).select(columns), {}
+                table = pa.json.read_json(content, parse_options=options).select(columns)
+                if len(table) == _count_rows(block):  # Arrow does not hold an object to its line.
+                    return table, {}
         return _parse_lines(block.split("\n"), columns)
 
-    def read(features: list[str], others: list[str], rows: int) -> Chunks:
-        with open_lines(file, encoding) as lines:
-            while block := lines.block(BLOCK_CHARACTERS):
+    def read(span: Span | None, features: list[str], others: list[str], rows: int) -> Chunks:
+        sizes = text.block_sizes()
+        with text.open_lines(file, encoding, span) as lines:
+            while block := lines.block(next(sizes)):
                 yield parse(block, list(dict.fromkeys(features + others)))
 
-    return Table(file.name, sample, read, NumberFormat(file.name, decimal))
+    def spans(rows: int) -> list[Span]:
+        size = text.span_characters(head, _count_rows(head), rows)
+        return text.cut_spans(file, encoding, 0, lambda lines: lines.block(size), _count_rows)
+
+    table = Table(file.name, sample, partial(read, None), NumberFormat(file.name, decimal))
+    table.spans, table.within = spans, lambda span: partial(read, span)
+    return table
+
+
+def _count_rows(block: str) -> int:
+    return sum(not line.isspace() for line in block.split("\n") if line)
 
 
 def _parse_lines(lines: list[str], columns: list[str] | None) -> tuple[pa.Table, Problems]:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from shardscore.errors import InputError
 from shardscore.storage.ahead import map_ahead
 from shardscore.storage.columns import to_arrow
-from shardscore.storage.readers.columns.roles import fold
+from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.files import InputFile, is_remote
 from shardscore.storage.readers.formats.tables import Table, stored_index, typed_table
 from shardscore.storage.readers.parallel import reading_threads

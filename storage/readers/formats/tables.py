@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from shardscore.errors import InputError
-from shardscore.storage.readers.columns.cells import NumberFormat, from_python
+from shardscore.storage.readers.columns.cells import from_python
+from shardscore.storage.readers.columns.numbers import NumberFormat
 from shardscore.storage.readers.doubts import Doubt
 from shardscore.storage.readers.source import SAMPLE_ROWS, Problems, Span
 

@@ -1,33 +1,30 @@
-"""Text files as blocks of whole lines."""
+"""Text files as blocks of whole lines, read straight through or cut into spans."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from shardscore.errors import InputError
 from shardscore.storage.readers.files import InputFile
-from shardscore.storage.readers.source import MOST_LINE_BYTES
+from shardscore.storage.readers.source import MOST_LINE_BYTES, Span, not_in_place
 
 BLOCK_CHARACTERS = 2**23
-_EXCEL_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_EXCEL_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252"]
+_HEAD_BYTES = 2**20
 
 
 def detect_encoding(file: InputFile) -> str:
-    import charset_normalizer
+    import chardet
 
     with file.open() as stream:
-        head = stream.read(2**20)
-        if stream.read(1) and (end := head.rfind(b"\n")) > 0:
-            head = head[: end + end % 2]  # Whole characters, in UTF-16 too.
-    matches = charset_normalizer.from_bytes(head, cp_isolation=_EXCEL_ENCODINGS, threshold=99)
-    # The library ranks by likeness to prose, which can put mojibake above valid UTF-8.
-    match = min(matches, key=lambda found: _EXCEL_ENCODINGS.index(found.encoding), default=None)
-    if match is None or "\0" in str(match):
+        head = stream.read(_HEAD_BYTES)
+    found = chardet.detect(head, max_bytes=_HEAD_BYTES, include_encodings=_EXCEL_ENCODINGS)
+    if found["encoding"] is None:
         raise InputError(
             f"{file.name} is not Parquet, Arrow, NumPy, IDX or text in a usual encoding. "
             "If it is text, name its encoding with --encoding."
         )
-    return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+    return "utf-8" if found["encoding"] == "ascii" else found["encoding"]
 
 
 class Lines:
@@ -54,13 +51,57 @@ class Lines:
         return "".join(parts)
 
 
+def block_sizes() -> Iterator[int]:
+    """The first block is small, since it is read twice: once to judge the columns."""
+    yield BLOCK_CHARACTERS // 16
+    while True:
+        yield BLOCK_CHARACTERS
+
+
 @contextmanager
-def open_lines(file: InputFile, encoding: str) -> Iterator[Lines]:
+def open_lines(
+    file: InputFile, encoding: str, span: Span | None = None, newline: str | None = None
+) -> Iterator[Lines]:
+    """The lines of the file, or of one span of it. `newline` is as for `open`."""
     try:
-        with file.open() as stream:
-            yield Lines(file.name, io.TextIOWrapper(stream, encoding))
+        with file.open() as whole:
+            if span:
+                whole.seek(span.start)
+            stream = io.BytesIO(whole.read(span.stop - span.start)) if span else whole
+            yield Lines(file.name, io.TextIOWrapper(stream, encoding, newline=newline))
     except UnicodeError:
         raise InputError(
-            f"{file.name} is not {encoding.removesuffix('_sig')} throughout. Name its encoding, as "
-            "in --encoding cp1252, or save it as UTF-8."
+            f"{file.name} is not {encoding} throughout. Name its encoding, as in --encoding "
+            "cp1252, or save it as UTF-8."
         ) from None
+
+
+def cut_spans(
+    file: InputFile,
+    encoding: str,
+    skipped_lines: int,
+    next_block: Callable[[Lines], str],
+    count_rows: Callable[[str], int],
+) -> list[Span]:
+    """One span of bytes for each block of whole rows that `next_block` takes."""
+    mark = len("".encode(encoding))  # Python writes a byte-order mark for UTF-8-SIG.
+    if len("\n".encode(encoding)) > mark + 1:
+        raise not_in_place(file.name, f"it is {encoding}")
+    spans = []
+    with open_lines(file, encoding, newline="") as lines:
+        start = len("".join(lines.line() for _ in range(skipped_lines)).encode(encoding))
+        while block := next_block(lines):
+            stop = start + len(block.encode(encoding)) - mark
+            if "\r" in block:
+                block = block.replace("\r\n", "\n").replace("\r", "\n")
+            spans.append(Span(start, stop, count_rows(block)))
+            start = stop
+    with file.open() as stream:
+        if start != stream.seek(0, io.SEEK_END):
+            raise not_in_place(file.name, f"its rows' places cannot be worked out in {encoding}")
+    return [span for span in spans if span.rows]
+
+
+def span_characters(head: str, head_rows: int, rows: int) -> int:
+    """About how many characters hold so many rows, judging by the file's first ones."""
+    return max(1, min(4 * BLOCK_CHARACTERS, len(head) * (2 * rows - 1) // (2 * max(1, head_rows))))

@@ -1,0 +1,161 @@
+"""What one column holds, tallied chunk by chunk in bounded memory."""
+
+import math
+from collections import Counter
+from enum import Enum, auto
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardscore.storage.columns import texts, to_arrow, to_numpy
+from shardscore.storage.readers.columns import cells
+from shardscore.storage.readers.columns.numbers import MISSING, NUMERIC, NumberFormat
+from shardscore.storage.readers.source import Matrix
+
+_KEPT_HASHES = 2**16  # Distinct values are counted exactly up to this many, then to about 0.4%.
+_MOST_PAIRS = 2**18
+_EXAMPLE_ROWS = 100
+_FEW_CELLS, _FEW_SHARE = 2, 0.05
+
+_VALUE = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
+_BRACKETED = rf"""[\[({{]["'\s]*{_VALUE}["']?[,;:\s]+["'\[(]?{_VALUE}"""
+_LIST_OF_NUMBERS = rf"^\S*{_BRACKETED}|^{_VALUE}([,;|\s]+{_VALUE})+$"
+_SHORTENED = r"^\w*\(?\[[^a-df-z]*\.\.\."
+
+
+class Holds(Enum):
+    NOTHING = auto()
+    NUMBERS = auto()
+    VECTORS = auto()
+    """Lists or pictures, or text that is read as lists."""
+    WORDS = auto()
+    NUMBERS_AND_WORDS = auto()
+    UNREAD_VECTORS = auto()
+    """Text of several numbers, in a form that may mean something other than a vector."""
+    SHORTENED_VECTORS = auto()
+    """Arrays as NumPy prints long ones, with `...` for most of the values."""
+
+
+def _matches(column: pa.Array, pattern: str) -> Matrix:
+    return to_numpy(pc.match_substring_regex(column, pattern, ignore_case=True))
+
+
+class Contents:
+    """Counts the kinds of cell in a column, and notes whether its numbers are whole or count up."""
+
+    def __init__(self, decimal: str | None) -> None:
+        self._numbers = NumberFormat("", decimal or ".")
+        self.rows = 0
+        self.counts: Counter[Holds] = Counter()
+        self.examples: dict[Holds, pa.Array] = {}
+        """The first cells of each kind."""
+        self.whole = True
+        self._offsets: set[float] = set()
+
+    @property
+    def holds(self) -> Holds:
+        ranked = (+self.counts).most_common()
+        if not ranked:
+            return Holds.NOTHING
+        commonest, numbers = ranked[0][0], self.counts[Holds.NUMBERS]
+        fewer = min(numbers, self.counts.total() - numbers)
+        if fewer > max(_FEW_CELLS, _FEW_SHARE * self.counts.total()):
+            return Holds.NUMBERS_AND_WORDS
+        return commonest
+
+    @property
+    def whole_numbers(self) -> bool:
+        return self.whole and self.holds is Holds.NUMBERS
+
+    @property
+    def counts_up(self) -> bool:
+        return self.whole_numbers and len(self._offsets) == 1
+
+    def add(self, column: pa.Array) -> Matrix | None:
+        """Tally the next rows. While all numbers are whole, return them, with NaN for the rest."""
+        first_row, self.rows = self.rows, self.rows + len(column)
+        if column.type == pa.string():
+            column = self._numbers_among_text(column)
+        elif not cells.is_scalar(column.type):
+            self._count(Holds.VECTORS, column, cells.has_values(column))
+            return None
+        if column.type == pa.string() and not self.whole:
+            self._count(Holds.NUMBERS, column, to_numpy(column.is_valid()))
+            return None
+        values, unreadable = cells.scalars(column, self._numbers)
+        values = values.astype(np.float64, copy=False)
+        filled = np.isfinite(values)
+        self.whole = self.whole and bool((values == np.rint(values))[filled].all())
+        if self.whole and len(self._offsets) < 2 and filled.any():
+            offsets = (values - np.arange(first_row, self.rows))[filled]
+            self._offsets |= {offsets.min(), offsets.max()}
+        filled = ~np.isnan(values)
+        filled[unreadable] = True
+        self._count(Holds.NUMBERS, column, filled)
+        return values if self.whole else None
+
+    def _numbers_among_text(self, column: pa.Array) -> pa.Array:
+        """Count the cells that are not numbers, and return the column with nulls in their place."""
+        if (numbers := cells.plain_numbers(column, self._numbers.decimal)) is not None:
+            return numbers
+        column = pc.utf8_trim_whitespace(column)
+        numeric = _matches(column, f"^({NUMERIC})$".replace(r"\d", "[0-9\uff10-\uff19]"))
+        rest = to_numpy(column.is_valid()) & ~numeric
+        for kind, pattern in (
+            (Holds.SHORTENED_VECTORS, _SHORTENED),
+            (Holds.VECTORS, cells.VECTOR),
+            (Holds.UNREAD_VECTORS, _LIST_OF_NUMBERS),
+        ):
+            if rest.any():
+                found = rest & _matches(column, pattern)
+                self._count(kind, column, found)
+                rest &= ~found
+        self._count(Holds.WORDS, column, rest)
+        if numeric.any():
+            numeric = numeric & ~_matches(column, f"^({MISSING})$")
+        return pc.if_else(to_arrow(numeric), column, texts([None])[0])
+
+    def _count(self, kind: Holds, column: pa.Array, chosen: Matrix) -> None:
+        if count := int(np.count_nonzero(chosen)):
+            self.counts[kind] += count
+            if kind is not Holds.NUMBERS and kind not in self.examples:
+                self.examples[kind] = column.take(to_arrow(np.flatnonzero(chosen)[:_EXAMPLE_ROWS]))
+
+
+class DistinctCount:
+    """Counts distinct numbers from the smallest of their hashes, however they are chunked."""
+
+    def __init__(self) -> None:
+        self._smallest = np.empty(0, np.uint64)
+
+    def add(self, values: Matrix) -> None:
+        hashes = (values[np.isfinite(values)] + 0.0).view(np.uint64)  # Adding 0 turns -0 into 0.
+        for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):  # MurmurHash3's mixing steps.
+            hashes = (hashes ^ (hashes >> 33)) * np.uint64(factor)
+        if len(self._smallest) == _KEPT_HASHES:
+            hashes = hashes[hashes < self._smallest[-1]]
+        distinct = pc.unique(to_arrow(np.concatenate([self._smallest, hashes])))
+        self._smallest = np.sort(to_numpy(distinct))[:_KEPT_HASHES]
+
+    def count(self) -> int:
+        if len(self._smallest) < _KEPT_HASHES:
+            return len(self._smallest)
+        return int(_KEPT_HASHES * 2**64 / int(self._smallest[-1]))
+
+
+class LabelTie:
+    """Whether a column's values determine the label, or are determined by it."""
+
+    def __init__(self) -> None:
+        self._pairs: set[tuple[float, str]] = set()
+
+    def add(self, values: Matrix, labels: pa.Array) -> None:
+        if len(self._pairs) < _MOST_PAIRS:
+            spelled = pc.utf8_trim_whitespace(labels.cast(pa.string())).to_pylist()
+            pairs = zip(values.tolist(), spelled, strict=True)
+            self._pairs.update(pair for pair in pairs if pair[1] and math.isfinite(pair[0]))
+
+    def holds(self) -> bool:
+        values, labels = ({pair[side] for pair in self._pairs} for side in (0, 1))
+        return len(values) > 1 and len(self._pairs) in (len(values), len(labels))

@@ -1,0 +1,53 @@
+"""Columns' names: comparing them, splitting them into words, and finding them in a table."""
+
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+
+from shardscore.errors import InputError
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
+
+
+def fold(name: str) -> str:
+    """The name without the differences of case and spacing that saving a file may bring."""
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
+
+
+def words(name: str) -> list[str]:
+    """`User ID`, `userId` and `user_id` all give `["user", "id"]`."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def last_word(name: str) -> str:
+    return "".join(words(name)[-1:])
+
+
+class ColumnNames:
+    """Finds a column by its exact name, or else by its folded one."""
+
+    def __init__(self, table_name: str, names: list[str]) -> None:
+        self._table_name, self._names = table_name, names
+        self._folded: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            self._folded[fold(name)].append(name)
+
+    def find(self, name: str) -> str | None:
+        matches = self._folded.get(fold(name), [])
+        matches = [match for match in matches if match == name] or matches
+        if len(matches) > 1:
+            raise InputError(f"{self._table_name} has two columns named {name!r}. Rename one.")
+        return matches[0] if matches else None
+
+    def find_all(self, names: tuple[str, ...] | list[str]) -> list[str]:
+        return [found for name in names if (found := self.find(name)) is not None]
+
+    def require(self, name: str, remedy: str) -> str:
+        if (found := self.find(name)) is not None:
+            return found
+        shown = difflib.get_close_matches(name, self._names, 3) or self._names[:6]
+        raise InputError(
+            f"{self._table_name} has no column {name!r} (it has {', '.join(map(repr, shown))}"
+            f"{', ...' if len(shown) < len(self._names) else ''}). {remedy}"
+        )

@@ -1,0 +1,175 @@
+"""Which columns are features, judged from whole columns: prove it, or raise a doubt.
+
+The first rows clear most columns: one that holds 0.5 is no id. Only the rest are read to the end.
+"""
+
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import pyarrow as pa
+
+from shardscore.storage.readers.columns import cells
+from shardscore.storage.readers.columns.contents import Contents, DistinctCount, Holds, LabelTie
+from shardscore.storage.readers.columns.names import ColumnNames, last_word, words
+from shardscore.storage.readers.doubts import Doubt
+from shardscore.storage.readers.formats.tables import Table
+from shardscore.storage.readers.source import Problems
+
+Chunk = tuple[pa.Table, Problems]
+
+LEAST_ROWS = 20
+_ID_SHARE = 0.85
+_COMPARED_FEATURES = 16
+_LABEL_WORDS = frozenset(["label", "labels", "class", "target"])
+_CHUNK_ROWS = 2**16
+
+
+class Survey:
+    """What some columns hold, over all the chunks that it has been given."""
+
+    def __init__(self, names: list[str], label: str | None, decimal: str | None) -> None:
+        self.label, self.rows = label, 0
+        self.contents = {name: Contents(decimal) for name in names}
+        self.distinct = {name: DistinctCount() for name in names}
+        self.ties = {name: LabelTie() for name in names if _LABEL_WORDS & set(words(name))}
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.contents, *([self.label] if self.ties and self.label else [])]
+
+    def add(self, chunk: pa.Table, problems: Problems) -> None:
+        self.rows += len(chunk)
+        chunk = cells.blank_rows(chunk.select(self.columns), problems)
+        for name, contents in self.contents.items():
+            if (values := contents.add(cells.plain(chunk[name]))) is not None:
+                self.distinct[name].add(values)
+                if name in self.ties and self.label:
+                    labels = cells.label_values(chunk[self.label], f"Column {self.label!r}")
+                    self.ties[name].add(values, labels)
+
+    def nearly_distinct(self, name: str) -> bool:
+        enough = self.rows >= LEAST_ROWS and self.distinct[name].count() >= _ID_SHARE * self.rows
+        return enough and self.contents[name].whole_numbers
+
+
+@dataclass
+class Surveyor:
+    """Reads a table's columns, with those of the files that follow it, and finds their doubts."""
+
+    table: Table
+    label: str | None
+    later: Callable[[], Iterator[Table]] | None
+    first_rows: dict[str, Contents]
+    """What the sample shows of each column that could be a feature, in the table's order."""
+
+    def start(self, names: list[str]) -> Survey:
+        return Survey(names, self.label, self.table.numbers.decimal)
+
+    def chunks(self, names: list[str]) -> Iterator[Chunk]:
+        for table in chain([self.table], self.later() if self.later else ()) if names else ():
+            finder = ColumnNames(table.name, table.sample.column_names)
+            theirs = {found: name for name in names if (found := finder.find(name)) is not None}
+            stored = [name for name in theirs if name not in table.partitions]
+            for chunk, problems in table.read([], stored, _CHUNK_ROWS) if stored else ():
+                ours = {theirs[name]: chunk[name] for name in stored}
+                yield pa.table({n: ours.get(n, pa.nulls(len(chunk))) for n in names}), problems
+
+    def whole(self, names: list[str]) -> Survey:
+        survey = self.start(names)
+        for chunk in self.chunks(survey.columns):
+            survey.add(*chunk)
+        return survey
+
+    def unproven(self) -> list[str]:
+        """The columns whose first rows leave open what they are."""
+        names, first_found = [], False
+        for name, first in self.first_rows.items():
+            telling = {last_word(name)} & {"index", "idx", "number", "no"}
+            telling |= _LABEL_WORDS & set(words(name))
+            may_be_id = first.whole_numbers and (first.counts_up or telling or not first_found)
+            if may_be_id or first.holds not in (Holds.NUMBERS, Holds.VECTORS):
+                names.append(name)
+            first_found |= first.holds is Holds.NUMBERS and not first.counts_up
+        return names
+
+    def id_evidence(self, survey: Survey, name: str) -> str | None:
+        """Why a column of whole numbers may be an id rather than a feature."""
+        contents = self.first_rows | survey.contents
+        numeric = [n for n, c in contents.items() if c.holds is Holds.NUMBERS and not c.counts_up]
+        distinct = survey.distinct[name].count()
+        evidence = f"holds {min(distinct, survey.rows):,} distinct whole numbers in {survey.rows:,}"
+        if last_word(name) in ("number", "no") and distinct > LEAST_ROWS:
+            return f"{evidence} rows"
+        if survey.nearly_distinct(name) and (
+            last_word(name) in ("index", "idx")
+            or (numeric[:1] == [name] and self._unlike_the_rest(name, contents))
+        ):
+            return f"{evidence} rows"
+        return None
+
+    def _unlike_the_rest(self, name: str, contents: dict[str, Contents]) -> bool:
+        """Whether there are other features, and most are not distinct whole numbers too."""
+        rest = [
+            other
+            for other, found in contents.items()
+            if other != name and found.holds in (Holds.NUMBERS, Holds.VECTORS)
+            if not found.counts_up
+        ][:_COMPARED_FEATURES]
+        survey = self.whole([other for other in rest if contents[other].whole_numbers])
+        return bool(rest) and 2 * sum(map(survey.nearly_distinct, survey.contents)) <= len(rest)
+
+    def doubt(self, survey: Survey, name: str, *, about_ids: bool) -> Doubt | None:
+        contents = survey.contents[name]
+        if not contents.whole_numbers:
+            return cells_doubt(self.table.name, name, contents)
+        column = f"Column {name!r} of {self.table.name}"
+        keep = f"or keep it as a feature with --accept {shlex.quote(name)}."
+        if name in survey.ties and (self.label is None or survey.ties[name].holds()):
+            tie = f"follows the label {self.label!r}" if self.label else "is named like a label"
+            return Doubt(
+                f"{column} {tie}, so it could give the answer away.",
+                f"Leave it out with --ignore {shlex.quote(name)}, {keep}",
+            )
+        if about_ids and not contents.counts_up and (evidence := self.id_evidence(survey, name)):
+            return Doubt(
+                f"{column} {evidence}, so it may be an id.",
+                f"Pass it to the output with --id {shlex.quote(name)}, {keep}",
+            )
+        return None
+
+
+def cells_doubt(table_name: str, name: str, contents: Contents) -> Doubt | None:
+    """The doubt about a column whose cells are neither plain numbers nor plain words."""
+    holds, option = contents.holds, shlex.quote(name)
+    column, ignore = f"Column {name!r} of {table_name}", f"Leave it out with --ignore {option}"
+    if holds is Holds.NUMBERS_AND_WORDS:
+        return mixed_doubt(table_name, name, contents)
+    if holds is Holds.UNREAD_VECTORS:
+        return Doubt(
+            f"{column} holds text like vectors, such as {_example(contents.examples[holds])}.",
+            f"{ignore}, or read each cell's numbers in order with --accept {option}.",
+        )
+    if holds is Holds.SHORTENED_VECTORS:
+        return Doubt(
+            f"{column} holds arrays that NumPy shortened with '...', so most values are lost.",
+            f"{ignore}, or save them whole: df[{name!r}] = [v.tolist() for v in df[{name!r}]].",
+        )
+    return None
+
+
+def mixed_doubt(table_name: str, name: str, contents: Contents) -> Doubt:
+    word = contents.examples.get(Holds.WORDS) or next(iter(contents.examples.values()))
+    numeric = contents.counts[Holds.NUMBERS] + contents.counts[Holds.VECTORS]
+    return Doubt(
+        f"Column {name!r} of {table_name} holds numbers in {numeric:,} of its "
+        f"{contents.counts.total():,} filled cells, and also text such as {_example(word)}.",
+        f"Leave it out with --ignore {shlex.quote(name)}, or keep it with --accept "
+        f"{shlex.quote(name)}, which makes the rows with text bad rows.",
+    )
+
+
+def _example(cells: pa.Array) -> str:
+    text = str(cells[0].as_py())
+    return repr(text if len(text) <= 40 else text[:37] + "...")
