@@ -153,3 +153,17 @@ def test_messages_name_the_remedy():
         run("x,note,label\n,1,a\n2,,b\n", "x,note\n1,\n", drop_bad_training_rows=True)
     with pytest.raises(InputError, match="one whole object to a line"):
         score(_saved('{\n "x": [1, 2]\n}\n'))
+
+
+def test_a_row_of_totals_is_not_data():
+    table = "label,x\na,1\nb,9\nTotal,10\n,\n"
+    with pytest.raises(InputError, match=r"Row 2 .*a row of totals"):
+        run(table, table)
+    assert run(table, table, drop_bad_training_rows=True).report["rows"]["rejected"] == 1
+    classes = "label,x\nsum,1\nproduct,9\nsum,2\n"
+    assert column(run(classes, classes)) == ["sum", "product", "sum"]
+
+
+def test_a_nul_after_a_text_does_not_hide_the_separator():
+    rows = "p q,1,a\n" * 20
+    assert run(f"name,x,label\nn\0,9,b\n{rows}", "x,label\n9,b\n").accuracy == 1

@@ -33,6 +33,8 @@ from shardscore.storage.readers.source import (
     not_in_place,
 )
 
+_TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+
 
 def _whole_rows(lines: text.Lines, block: str) -> str:
     """The block, continued so that it does not end inside a quoted cell."""
@@ -116,13 +118,23 @@ class Delimited:
             for _ in range(before := 0 if span else self._skipped_lines):
                 lines.line()
             while block := _whole_rows(lines, lines.block(next(sizes))):
+                is_last = lines.at_end() and (span is None or span.stop == self._file.version.size)
                 # Until the decimal mark is known, Arrow may read whole numbers only.
                 kinds = [pa.float64() if self._numbers.decimal else pa.int64(), pa.string()]
                 kinds = [pa.uint8(), *kinds] if try_bytes else kinds
                 table, problems = self._parse(block, before, numeric, others, kinds)
                 try_bytes = try_bytes and pa.uint8() in table.schema.types
+                if is_last and self._ends_with_totals(block):
+                    problems[len(table) - 1] = "a row of totals"
                 yield table, problems
                 before += block.count("\n")
+
+    def _ends_with_totals(self, block: str) -> bool:
+        """Whether the last row starts with a word such as `Total`, and the first rows do not."""
+        last_line = block.rstrip(f"\n {self._separator}").rpartition("\n")[2]
+        word = last_line.partition(self._separator)[0].strip('" ')
+        is_class = any(row[0] == word for row in self._body[:-1])
+        return bool(_TOTALS.fullmatch(word)) and not is_class
 
     def _spans(self, rows: int) -> list[Span]:
         size = text.span_characters(self._head, self._head.count("\n"), rows)

@@ -11,8 +11,8 @@ _NO_SEPARATOR = "\x1f"  # Parsers need one even for a single column.
 
 
 def detect_separator(head: str, request: Request) -> str:
-    # CleverCSV is slow on long lines, and a line that is cut short must not end inside quotes.
-    lines = _QUOTED_CELL.sub('"x"', head).split("\n", 200)[:200]
+    # CleverCSV refuses NUL and is slow on long lines, which must not be cut inside quotes.
+    lines = _QUOTED_CELL.sub('"x"', head).replace("\0", "").split("\n", 200)[:200]
     lines = [line[:400] for line in lines if line.strip(_SEPARATORS)][:24]
     if lines and _names_one_column(lines[0], request):
         return _NO_SEPARATOR

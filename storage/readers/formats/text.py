@@ -30,9 +30,14 @@ def detect_encoding(file: InputFile) -> str:
 class Lines:
     def __init__(self, name: str, stream: io.TextIOWrapper) -> None:
         self._name, self._stream = name, stream
+        self._ahead = ""
+
+    def at_end(self) -> bool:
+        self._ahead = self._ahead or self.line()
+        return not self._ahead
 
     def line(self) -> str:
-        line = self._stream.readline(MOST_LINE_BYTES + 1)
+        line, self._ahead = self._ahead or self._stream.readline(MOST_LINE_BYTES + 1), ""
         if len(line) > MOST_LINE_BYTES:
             raise InputError(
                 f"{self._name} has a line of over {MOST_LINE_BYTES // 2**20} million characters. "
@@ -41,7 +46,8 @@ class Lines:
         return line
 
     def block(self, characters: int) -> str:
-        return self._stream.read(characters) + self.line()
+        ahead, self._ahead = self._ahead, ""
+        return "".join([ahead, self._stream.read(characters), self.line()])
 
     def head(self, characters: int, more_lines: int) -> str:
         """A block and some lines after it: at least two, and fewer the longer they are."""
