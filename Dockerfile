@@ -5,10 +5,11 @@ ARG EXTRAS=s3
 COPY . /src
 RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[${EXTRAS}]" \
     && rm -rf /src \
-    && useradd --create-home --uid 1000 shardscore \
+    && useradd --create-home --user-group --uid 1000 shardscore \
     && install -d -o shardscore -g shardscore /store /home/shardscore/.cache
 
-USER shardscore
+# A number, so that Kubernetes can tell that this is not root.
+USER 1000
 WORKDIR /home/shardscore
 ENV SHARDSCORE_STORE=/store
 ENTRYPOINT ["shardscore"]
