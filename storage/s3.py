@@ -82,14 +82,10 @@ class S3Store(Store):
         """A seekable file. Reading it raises ChangedError once that version has gone."""
         return cast(BinaryIO, RangedFile(remote.size, partial(self._read_span, remote)))
 
-    def download(self, path: str, file: BinaryIO) -> None:
-        self._copy(self.stat(path), file)
-
     def _copy(self, remote: RemoteFile, file: BinaryIO) -> None:
         source = self.open(remote)
         while content := source.read(_RANGE_BYTES * _RANGES_AT_ONCE):
             file.write(content)
-        file.flush()
 
     def _read_span(self, remote: RemoteFile, start: int, stop: int) -> bytes:
         if stop - start <= _RANGE_BYTES:

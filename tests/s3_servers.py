@@ -6,6 +6,7 @@ The server is moto's, or SeaweedFS if TEST_SEAWEEDFS holds the path of its `weed
 import http.client
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -38,13 +39,13 @@ def aws_variables(endpoint):
     }
 
 
-def _seaweedfs_command(program, folder, port):
+def _seaweedfs_command(program, folder, address, port):
     identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": KEY}]}
     with open(f"{folder}/users.json", "w") as users:
         json.dump({"identities": [identity | {"actions": ["Admin"]}]}, users)
     options = {
-        "ip": "127.0.0.1",
-        "ip.bind": "127.0.0.1",
+        "ip": address,
+        "ip.bind": address,
         "dir": folder,
         "master.telemetry": "false",
     }
@@ -57,10 +58,10 @@ def _seaweedfs_command(program, folder, port):
 
 
 @contextmanager
-def s3_server():
+def s3_server(address="127.0.0.1"):
     """Yield a server's URL and boto3's resource for its one bucket, which is named `bucket`."""
     port = free_port()
-    url = f"http://127.0.0.1:{port}"
+    url = f"http://{address}:{port}"
     session = boto3.Session(KEY, KEY, region_name="us-east-1")
     config = Config(retries={"total_max_attempts": 1}, proxies={})
     bucket = session.resource("s3", endpoint_url=url, config=config).Bucket("bucket")
@@ -69,12 +70,12 @@ def s3_server():
         with suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
             bucket.create()
         with suppress(botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
-            return bucket.put_object(Key="ready", Body=b"ready")
+            return bucket.put_object(Key=secrets.token_hex(4), Body=b"ready", IfNoneMatch="*")
 
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "wb") as log:
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+        command = [sys.executable, "-m", "moto.server", "-H", address, "-p", str(port)]
         if program := os.environ.get("TEST_SEAWEEDFS"):
-            command = _seaweedfs_command(program, folder, port)
+            command = _seaweedfs_command(program, folder, address, port)
         variables = os.environ | aws_variables(url)
         with subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=variables) as server:
             try:
