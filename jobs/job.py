@@ -1,15 +1,16 @@
 """A job in the store: its files, its state, and the steps that it still lacks."""
 
+import hashlib
 import os
 import re
 import secrets
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import xxhash
@@ -18,62 +19,27 @@ from shardscore.errors import (
     DamagedFileError,
     InputError,
     JobFailedError,
+    JobInputError,
+    NewerFormatError,
     ShardscoreError,
     StoreError,
 )
-from shardscore.jobs.manifest import Manifest
-from shardscore.jobs.step import FIT, REDUCE, Action, Step
-from shardscore.settings import redact
-from shardscore.storage.records import damaged, read_record, write_record
+from shardscore.jobs import upgrade
+from shardscore.jobs.holds import GC_LOCK_SECONDS, Owner, gc_is_running, holding
+from shardscore.jobs.manifest import InputAccount, Model, Plan, Setup
+from shardscore.jobs.outcome import Outcome as Outcome
+from shardscore.jobs.outcome import failure as failure
+from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.step import REDUCE, Action, Step
+from shardscore.storage.records import encode_record, read_record, write_record
 from shardscore.storage.store import Store
 
 REPORT, PREDICTIONS, REJECTED = "report.json", "predictions.parquet", "rejected.parquet"
-GC_LOCK, GC_LOCK_SECONDS = "gc.lock", 60
+NEIGHBOURS = "neighbours.parquet"
+JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
 
-_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
-
-State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Progress = Callable[[str, int, int], object]
-"""Is told the current step, the shards done and the shards in all."""
-
-
-class Outcome(msgspec.Struct, frozen=True):
-    state: Literal["succeeded", "failed", "cancelled"]
-    error: str | None = None
-    checksums: dict[str, str] = {}
-    final: bool = False
-    """Whether the cause lies in the job's own data, so that resuming cannot help."""
-    time: float = msgspec.field(default_factory=time.time)
-
-
-def failure(error: BaseException, context: str = "") -> Outcome:
-    cause = str(error) if isinstance(error, ShardscoreError) else f"{type(error).__name__}: {error}"
-    return Outcome("failed", context + redact(cause), final=isinstance(error, InputError))
-
-
-class Owner(msgspec.Struct, frozen=True):
-    """The process that submits a job, and perhaps also runs it."""
-
-    host: str
-    pid: int
-    runs_it: bool
-
-    @classmethod
-    def me(cls, *, runs_it: bool) -> "Owner":
-        namespace = 0
-        with suppress(OSError):
-            namespace = os.stat("/proc/self/ns/pid").st_ino
-        return cls(f"{socket.gethostname()}/{namespace}", os.getpid(), runs_it)
-
-    def is_known_dead(self) -> bool:
-        import psutil
-
-        if self.host != Owner.me(runs_it=False).host:
-            return False
-        try:
-            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
+"""Is told the current step, the shards done and the shards so far."""
 
 
 def new_job_id() -> str:
@@ -83,63 +49,130 @@ def new_job_id() -> str:
 
 
 def job_ids(store: Store, folder: str = "jobs") -> list[str]:
-    return [name for name in store.names(folder) if _ID.fullmatch(name)]
+    return [name for name in store.names(folder) if JOB_ID.fullmatch(name)]
 
 
 class Job:
     def __init__(self, store: Store, job_id: str) -> None:
         self.store, self.id, self.folder = store, job_id, f"jobs/{job_id}"
+        self.manifest_path = self.path("manifest.json")
+        self._account: InputAccount | None = None
 
     @classmethod
     def find(cls, store: Store, name: str) -> "Job":
-        """The submitted job with this id, or the newest one for `latest`."""
-        ids = reversed(job_ids(store)) if name == "latest" else filter(_ID.fullmatch, [name])
+        """The job with this id, the newest for `latest`, or the newest good one of this name."""
+        ids = [name] if JOB_ID.fullmatch(name) else reversed(job_ids(store))
         for job in (cls(store, job_id) for job_id in ids):
-            if job.is_submitted():
+            if job.is_submitted() and (name in (job.id, "latest") or job._succeeded_as(name)):
                 return job
         raise InputError(
             f"There is no job {name!r} in {store.location}. List them with `shardscore jobs`, or "
             "name another store with --store."
         )
 
+    def _succeeded_as(self, name: str) -> bool:
+        with suppress(DamagedFileError, NewerFormatError):
+            outcome = self.outcome() if self.plan.setup.spec.name == name else None
+            return outcome is not None and outcome.state == "succeeded"
+        return False
+
+    # Its files
+
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"
 
-    def shard_path(self, attempt: str, index: int) -> str:
-        return self.path(f"shards/{attempt}-{index:06}.parquet")
+    def work_path(self, name: str) -> str:
+        """For what belongs to the current attempt at submitting."""
+        return self.path(self.plan.workspace + name)
 
-    def result_path(self, index: int) -> str:
-        return self.path(f"results/{index:06}.parquet")
+    def shard_path(self, index: int) -> str:
+        return self.path(f"shards/{self.plan.attempt}-{index:06}.parquet")
+
+    def product(self, step: Step) -> str:
+        """The file whose existence shows that a step is done."""
+        match step.action:
+            case Action.ENCODE:
+                return self.work_path(f"encoded/{step.shard:06}.json")
+            case Action.PREPARE:
+                return self.work_path("setup.json")
+            case Action.FIT:
+                return self.model.fitted[step.shard]
+            case Action.SCORE:
+                return self.work_path(f"results/{step.shard:06}.parquet")
+            case Action.REDUCE:
+                return self.path("outcome.json")
+
+    # What it was asked to do
 
     def is_submitted(self) -> bool:
-        return self.store.exists(self.path("manifest.json"))
+        return self.store.exists(self.manifest_path)
 
     @cached_property
-    def manifest(self) -> Manifest:
-        if manifest := read_record(self.store, self.path("manifest.json"), Manifest):
-            return manifest
-        raise damaged(self.store, self.path("manifest.json"), "missing")
+    def plan(self) -> Plan:
+        if plan := read_record(self.store, self.manifest_path, Plan, upgrade.plan):
+            return plan
+        raise self.store.damaged(self.manifest_path, "missing")
+
+    def is_current(self) -> bool:
+        """False if the job is gone, or if its plan belongs to a submit that has been retried."""
+        if not self.is_submitted():
+            return False
+        return not self.plan.workspace or Job(self.store, self.id).plan.attempt == self.plan.attempt
+
+    @cached_property
+    def setup(self) -> Setup:
+        """What its shards are scored with. There is none until any `prepare` step is done."""
+        if not self.plan.needs_preparing:
+            return self.plan.setup
+        path = self.product(Step(Action.PREPARE))
+        if setup := read_record(self.store, path, Setup):
+            return setup
+        raise self.store.damaged(path, "missing")
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.setup.spec
+
+    @property
+    def model(self) -> Model:
+        return self.setup.model
+
+    def account(self) -> InputAccount | None:
+        """None while the input is still being read."""
+        if self._account is None:
+            found = self.plan.account or read_record(
+                self.store, self.work_path("input.json"), InputAccount
+            )
+            self._account = None if found is None or found.abandoned else found
+        return self._account
+
+    def input_is_read(self) -> bool:
+        return self.is_submitted() and self.account() is not None
+
+    # Who works on it, and what they need kept
 
     def pin(self, path: str) -> None:
         """Keep `gc` from a shared file. Check that the file exists only after this returns.
 
         `gc` locks before it reads the pins, so either it sees this pin or we see its lock.
         """
-        self.store.create(self.path(f"uses/{path.replace('/', '.', 1)}"), b"")
+        self.store.create(self.path(f"uses/{path.replace('/', '+')}"), b"")
         deadline = time.monotonic() + GC_LOCK_SECONDS
-        while self.store.exists(GC_LOCK) and time.monotonic() < deadline:
-            with suppress(FileNotFoundError, ValueError):
-                if float(self.store.read(GC_LOCK)) < time.time() - GC_LOCK_SECONDS:
-                    return
+        while gc_is_running(self.store) and time.monotonic() < deadline:
             time.sleep(0.05)
 
     def pins(self) -> list[str]:
-        return [name.replace(".", "/", 1) for name in self.store.names(self.path("uses"))]
+        names = self.store.names(self.path("uses"))
+        return [upgrade.pin_name(name).replace("+", "/") for name in names]
 
-    def own(self, *, runs_it: bool) -> None:
-        _ = self.store.id
-        self.store.delete(self.path("owner.json"))
-        write_record(self.store, self.path("owner.json"), Owner.me(runs_it=runs_it))
+    @contextmanager
+    def owned(self, *, runs_it: bool) -> Iterator[None]:
+        """Make this process the one that reads the job's input, and perhaps runs its steps."""
+        self.store.mark_current_format()
+        with holding(self.store, self.folder) as hold:
+            path = self.path("owner.json")
+            self.store.replace(path, encode_record(path, Owner.me(runs_it=runs_it, hold=hold)))
+            yield
 
     def owner(self) -> Owner | None:
         with suppress(DamagedFileError):
@@ -159,92 +192,93 @@ class Job:
     def mark_started(self) -> None:
         self.store.create(self.path("started"), b"")
 
-    def done_shards(self) -> set[int]:
-        stems = (name.removesuffix(".parquet") for name in self.store.names(self.path("results")))
-        return {int(stem) for stem in stems if stem.isdigit()}
+    # What is left to do
 
-    def has_ended(self) -> bool:
-        return self.store.exists(self.path("outcome.json"))
+    def _numbers_in(self, folder: str, prefix: str = "") -> set[int]:
+        stems = (name.removeprefix(prefix).partition(".")[0] for name in self.store.names(folder))
+        return {int(stem) for stem in stems if stem.isdecimal()}
+
+    def done_shards(self) -> set[int]:
+        return self._numbers_in(self.work_path("results"))
+
+    def stored_shards(self) -> set[int]:
+        return self._numbers_in(self.path("shards"), f"{self.plan.attempt}-")
 
     def has(self, step: Step) -> bool:
-        if step == FIT:
-            weights = self.manifest.model.weights_path
-            return weights is None or self.store.exists(weights)
-        return (
-            self.has_ended() if step == REDUCE else self.store.exists(self.result_path(step.shard))
-        )
+        return self.store.exists(self.product(step))
+
+    def has_ended(self) -> bool:
+        return self.has(REDUCE)
+
+    def steps_before_scoring(self) -> list[Step]:
+        """The next of these that is missing: encode the training set, prepare, and fit."""
+        if self.plan.needs_preparing and not self.has(Step(Action.PREPARE)):
+            missing = set(range(self.plan.shards_to_encode))
+            missing -= self._numbers_in(self.work_path("encoded")) if missing else set()
+            return [Step(Action.ENCODE, at) for at in sorted(missing)] or [Step(Action.PREPARE)]
+        fits = (Step(Action.FIT, at) for at in range(len(self.model.fitted)))
+        return [step for step in fits if not self.has(step)]
 
     def next_steps(self) -> list[Step]:
-        """The steps that can run now: fit once, then score each shard, then reduce."""
+        """The steps that can run now. There may be none while the input is still being read."""
         if self.has_ended():
             return []
-        if not self.has(FIT):
-            return [FIT]
-        done = self.done_shards()
-        return [
-            Step(Action.SCORE, at) for at in range(self.manifest.test.shards) if at not in done
-        ] or [REDUCE]
+        if steps := self.steps_before_scoring():
+            return steps
+        account, done = self.account(), self.done_shards()
+        ready = range(account.shards) if account else sorted(self.stored_shards())
+        steps = [Step(Action.SCORE, at) for at in ready if at not in done]
+        return steps or ([REDUCE] if account else [])
+
+    def shard_count(self) -> int:
+        """All the shards, or those so far while the input is being read."""
+        account = self.account()
+        return account.shards if account else len(self.stored_shards() | self.done_shards())
 
     def progress(self) -> tuple[str, int, int]:
         """What a `Progress` function is told."""
-        step = Step(Action.SCORE) if self.has(FIT) else FIT
-        return str(step), len(self.done_shards()), self.manifest.test.shards
+        step = next(iter(self.steps_before_scoring()), Step(Action.SCORE))
+        return str(step), len(self.done_shards()), self.shard_count()
+
+    # How it ended
 
     def finish(self, outcome: Outcome) -> bool:
         """End the job, unless it has ended already."""
-        return write_record(self.store, self.path("outcome.json"), outcome)
+        return write_record(self.store, self.product(REDUCE), outcome)
 
     def outcome(self) -> Outcome | None:
         try:
-            if outcome := read_record(self.store, self.path("outcome.json"), Outcome):
-                return outcome
+            return read_record(
+                self.store, self.product(REDUCE), Outcome, partial(upgrade.outcome, self)
+            )
         except DamagedFileError as error:
             return Outcome("failed", str(error))
-        return None
-
-    def reopen(self) -> None:
-        """Let a stopped job go on, or one whose files are damaged. Finished shards are kept."""
-        if (outcome := self.outcome()) is None:
-            return
-        if outcome.state == "succeeded" and len(self.done_shards()) == self.manifest.test.shards:
-            with suppress(DamagedFileError):
-                for name in outcome.checksums:
-                    self.output(name)
-                return
-        for name in (REPORT, "report.html", PREDICTIONS, REJECTED, "outcome.json"):
-            self.store.delete(self.path(name))
 
     def ending(self) -> Outcome | None:
-        """The outcome, or a failure if the one process that could record it is dead."""
-        owner = self.owner()
-        orphaned = owner is not None and owner.runs_it and owner.is_known_dead()
-        lost = Outcome("failed", "The process that ran it has ended.") if orphaned else None
-        return self.outcome() or lost
-
-    def status(self) -> dict[str, Any]:
-        outcome = self.ending()
-        try:
-            total = self.manifest.test.shards
-        except DamagedFileError as error:
-            total, outcome = 0, Outcome("failed", str(error))
-        done = total if outcome and outcome.state == "succeeded" else len(self.done_shards())
-        state: State = "queued"
-        if outcome or done or self.store.exists(self.path("started")):
-            state = outcome.state if outcome else "running"
-        return {
-            "job_id": self.id,
-            "state": state,
-            "shards": {"total": total, "done": done},
-            "error": outcome.error if outcome else None,
-        }
-
-    def seconds_left(self) -> float | None:
-        """At the pace of the most recent shards."""
-        times = sorted(written for _, _, written in self.store.files(self.path("results")))
-        if len(recent := times[-100:]) < 2:
+        """The outcome, or a failure if the one process that could go on with the job is gone."""
+        if outcome := self.outcome():
+            return outcome
+        if (owner := self.owner()) is None or not self._waits_for(owner):
             return None
-        pace = (max(time.time(), recent[-1]) - recent[0]) / (len(recent) - 1)
-        return round(pace * (self.manifest.test.shards - len(times)), 1)
+        if not owner.is_gone(self.store, self.folder):
+            return None
+        # It may have finished, or handed the job on, just before it left.
+        if self.has_ended() or self.owner() != owner or not self._waits_for(owner):
+            return self.outcome()
+        if owner.runs_it:
+            return Outcome("failed", "The process that ran it has ended.")
+        return Outcome("failed", "Its submitter ended before it had read all of the input.")
+
+    def _waits_for(self, owner: Owner) -> bool:
+        """A schedule's job does not, since another process takes over its submit."""
+        if owner.runs_it:
+            return True
+        return self.is_submitted() and not self.plan.workspace and self.account() is None
+
+    def reopen(self) -> None:
+        """Let a stopped job go on. Finished shards are kept."""
+        for name in (REPORT, "report.html", PREDICTIONS, NEIGHBOURS, REJECTED, "outcome.json"):
+            self.store.delete(self.path(name))
 
     def require_success(self, outcome: Outcome | None = None) -> Outcome:
         outcome = outcome or self.outcome()
@@ -252,43 +286,47 @@ class Job:
             raise JobFailedError(
                 f"Job {self.id} has not finished. Try `shardscore wait {self.id}`."
             )
-        if outcome.state != "succeeded":
-            what = f"failed. {outcome.error}" if outcome.state == "failed" else "was cancelled."
-            advice = f"\nFinished shards are kept; `shardscore resume {self.id}` does the rest."
-            raise JobFailedError(f"Job {self.id} {what}{'' if outcome.final else advice}")
-        return outcome
-
-    def checksum(self, name: str) -> str:
-        digest = xxhash.xxh3_64()
-        with open(self.store.local_file(self.path(name)), "rb") as file:
-            while chunk := file.read(2**18):
-                digest.update(chunk)
-        return digest.hexdigest()
+        if outcome.state == "succeeded":
+            return outcome
+        what = f"failed. {outcome.error}" if outcome.state == "failed" else "was cancelled."
+        advice = f"\nFinished shards are kept; `shardscore resume {self.id}` does the rest."
+        error = JobInputError if outcome.bad_input else JobFailedError
+        raise error(f"Job {self.id} {what}{'' if outcome.final else advice}")
 
     def output(self, name: str) -> os.PathLike[str]:
         """The local path of an output, once it has passed its check."""
-        expected = self.require_success().checksums[name]
-        with suppress(FileNotFoundError):
-            if self.checksum(name) == expected:
-                return self.store.local_file(self.path(name))
-        error = damaged(self.store, self.path(name))
-        raise DamagedFileError(f"{error} `shardscore resume {self.id}` writes it again.")
+        expected, path = self.require_success().checksums[name], self.path(name)
+        try:
+            return self.store.local_file(path, lambda copy: checksum(copy) == expected)
+        except (FileNotFoundError, DamagedFileError):
+            remedy = f"`shardscore resume {self.id}` writes it again."
+            raise DamagedFileError(f"{self.store.damaged(path)} {remedy}") from None
 
     def report(self) -> dict[str, Any]:
-        with open(self.output(REPORT), "rb") as file:
-            return msgspec.json.decode(file.read(), type=dict)
+        return msgspec.json.decode(Path(self.output(REPORT)).read_bytes(), type=dict)
+
+    def status(self) -> dict[str, Any]:
+        from shardscore.jobs.status import status_of
+
+        return status_of(self)
+
+
+def checksum(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 @contextmanager
 def stopping_on_error(job: Job) -> Iterator[None]:
-    """Record why a job that only this process works on has stopped."""
+    """Record why a job that cannot go on without this process has stopped."""
     try:
         yield
     except BaseException as error:
         interrupted = not isinstance(error, Exception)
         with suppress(StoreError):
-            job.finish(Outcome("cancelled") if interrupted else failure(error))
-        if interrupted:
+            if job.is_current():
+                job.finish(Outcome("cancelled") if interrupted else failure(error))
+        if interrupted and job.plan.input_version:
             error.add_note(f"`shardscore resume {job.id}` goes on from the finished shards.")
         elif isinstance(error, ShardscoreError) and not isinstance(error, InputError):
             job.require_success(job.outcome() or failure(error))

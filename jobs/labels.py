@@ -2,18 +2,22 @@
 
 import math
 import re
+import threading
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from cachetools import LRUCache, cached
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.storage.columns import common_type, label_text, to_numpy
 from shardscore.storage.readers.columns.numbers import is_missing
+from shardscore.storage.readers.doubts import Doubt
 from shardscore.storage.schema import Label, Labels
 
 MOST_CLASSES = 100_000
@@ -29,17 +33,17 @@ class LabelBook:
     Where the known `classes` are all numbers, words such as NaN and NA are no label either.
     """
 
-    def __init__(self, name: str, classes: Sequence[Label] = ()) -> None:
+    def __init__(self, name: str, classes: Sequence[Label] | None = None) -> None:
         self._name = name
-        self._numeric = bool(classes) and all(_value(label) is not None for label in classes)
+        self._numeric = classes is not None and all(_value(c) is not None for c in classes[:1000])
         self._codes: dict[tuple[Label, bool], int] = {}
         self._types: set[pa.DataType] = set()
-        self._untyped = True
+        self.untyped = True
 
     def encode(self, column: pa.Array, *, untyped: bool) -> Array:
         if column.null_count < len(column):
             self._types.add(column.type)
-            self._untyped &= untyped
+            self.untyped &= untyped
         encoded = column.dictionary_encode()
         distinct = encoded.dictionary
         if distinct.type == pa.float32():  # So that 0.1 is still 0.1.
@@ -53,8 +57,7 @@ class LabelBook:
         if label == "" or (isinstance(label, float) and not math.isfinite(label)):
             return -1
         code = self._codes.setdefault((label, isinstance(label, bool)), len(self._codes))
-        if code >= MOST_CLASSES:
-            raise _not_classes(self._name, f"over {MOST_CLASSES:,} distinct labels")
+        refuse_too_many(code + 1, self._name)
         return code
 
     def labels(self) -> Labels:
@@ -66,11 +69,32 @@ class LabelBook:
         if kind != pa.string():
             return Labels(str(kind), [float(v) for v in values] if kind == pa.float64() else values)
         spelled = list(map(label_text, values))
-        if self._untyped and all(re.fullmatch(WHOLE_NUMBER, text) for text in spelled):
+        if self.untyped and all(re.fullmatch(WHOLE_NUMBER, text) for text in spelled):
             return Labels("int64", [int(text) for text in spelled])
-        if self._untyped and all(_NUMBER.fullmatch(t) and repr(float(t)) == t for t in spelled):
+        if self.untyped and all(_NUMBER.fullmatch(t) and repr(float(t)) == t for t in spelled):
             return Labels("double", [float(text) for text in spelled])
         return Labels("string", list(spelled))
+
+
+def merged_type(types: set[tuple[str, bool]], has_large_integers: bool) -> str:
+    """The type for labels whose parts have these types, each with whether it was read as text."""
+    names = {name for name, _ in types}
+    if len(types) > 1 and any(untyped for _, untyped in types):
+        return "string"
+    kind = str(common_type(map(pa.type_for_alias, names)))
+    return "string" if kind == "double" and has_large_integers else kind
+
+
+def as_type(label: Label, kind: str) -> Label:
+    """A label as it is spelled in a column of a wider type."""
+    if kind == "string":
+        return label_text(label)
+    return float(label) if kind == "double" else label
+
+
+def refuse_too_many(labels: int, name: str) -> None:
+    if labels > MOST_CLASSES:
+        raise _not_classes(name, f"over {MOST_CLASSES:,} distinct labels")
 
 
 def _not_classes(name: str, what: str) -> InputError:
@@ -94,40 +118,86 @@ def in_order(labels: Iterable[Label]) -> list[Label]:
     return ordered
 
 
-def refuse_continuous(classes: list[Label], rows: int, name: str) -> None:
-    values = [_value(label) for label in classes]
-    if None in values or all(value == value.to_integral() for value in values if value):
-        return
-    if len(classes) > 200 or len(classes) > max(9, rows / 2):
-        raise _not_classes(
-            name, f"{len(classes):,} labels that look continuous ({classes[1]}, ...)"
-        )
+def check_classes(classes: list[Label], sizes: Array, name: str) -> list[Doubt]:
+    """Refuse labels that are continuous, and doubt whole numbers that look like measurements.
+
+    `classes` are in order, and `sizes` are their numbers of rows.
+    """
+    values = [value for value in map(_value, classes) if value is not None]
+    count, rows = len(classes), int(sizes.sum())
+    if len(values) < count:
+        return []
+    if any(value != value.to_integral() for value in values):
+        if count > 200 or count > max(9, rows / 2):
+            raise _not_classes(name, f"{count:,} labels that look continuous ({classes[1]}, ...)")
+        return []
+    # Class codes fill their range and recur. Measurements leave gaps, and many occur only once.
+    filled = count / float(values[-1] - values[0] + 1)
+    scattered = filled < 0.75 and np.count_nonzero(sizes == 1) > count / 3
+    if count <= 20 or not (scattered or (filled < 1 and count > rows / 2)):
+        return []
+    finding = (
+        f"The labels of {name} take {count:,} values from {classes[0]} to {classes[-1]} in "
+        f"{rows:,} rows, like a quantity to regress on, but shardscore scores classifiers."
+    )
+    return [Doubt(finding, "Check --label, or pass --accept many-classes if they are classes.")]
+
+
+def unseen_labels_doubt(labels: list[Label], classes: list[Label]) -> Doubt:
+    theirs, ours = (
+        ", ".join(repr(label)[:60] for label in some[:4]) + (", ..." if len(some) > 4 else "")
+        for some in (labels, classes)
+    )
+    return Doubt(
+        f"No test label matches a class: the labels are {theirs}, and the classes are {ours}.",
+        "Spell them alike, check --label, or pass --accept unseen-labels to count them as wrong.",
+    )
+
+
+def _spellings(label: Label) -> list[tuple[int, object]]:
+    """The keys by which a label can match a class, strictest first, each with its rank."""
+    text = label_text(label)
+    composed = unicodedata.normalize("NFC", text)
+    folded = composed.casefold()
+    loose = _value({"true": "1", "false": "0"}.get(folded, text.removesuffix(",0")))
+    keys = enumerate((text, _value(label), composed, folded, loose))
+    return [(rank, key) for rank, key in keys if key is not None]
+
+
+class ClassMatcher:
+    """A label is the class of the same spelling, or else the only one of equal value or letters."""
+
+    def __init__(self, classes: Labels) -> None:
+        self._classes = classes
+        self._by_text = {label_text(label): at for at, label in enumerate(classes.values)}
+
+    @cached_property
+    def _by_spelling(self) -> dict[tuple[int, object], list[int]]:
+        known = defaultdict(list)
+        for index, label in enumerate(self._classes.values):
+            for key in _spellings(label):
+                known[key].append(index)
+        return known
+
+    def find(self, label: Label) -> int | None:
+        if (index := self._by_text.get(label_text(label))) is not None:
+            return index
+        matches = (self._by_spelling.get(key, []) for key in _spellings(label))
+        return next((found[0] for found in matches if len(found) == 1), None)
+
+    def match(self, labels: Labels | None) -> tuple[list[int], list[Label]]:
+        """Each label's class index, and the unseen labels, which are numbered after the classes."""
+        found = [(label, self.find(label)) for label in (labels.values if labels else ())]
+        unseen = in_order(label for label, index in found if index is None)
+        places = {label: len(self._classes.values) + at for at, label in enumerate(unseen)}
+        return [places[label] if index is None else index for label, index in found], unseen
+
+
+@cached(LRUCache(maxsize=8), key=id, lock=threading.Lock())
+def matcher_for(classes: Labels) -> ClassMatcher:
+    """One for each job, not for each shard. It keeps `classes` alive, so their id stays theirs."""
+    return ClassMatcher(classes)
 
 
 def match_classes(labels: list[Label], classes: list[Label]) -> tuple[list[int], list[Label]]:
-    """Each label's class index, and the unseen labels, which are numbered after the classes.
-
-    A label is the class of the same spelling, or else the only one of equal value or letters.
-    """
-
-    def keys(label: Label) -> tuple[object, ...]:
-        text = label_text(label)
-        composed = unicodedata.normalize("NFC", text)
-        folded = composed.casefold()
-        loose = _value({"true": "1", "false": "0"}.get(folded, text.removesuffix(",0")))
-        return text, _value(label), composed, folded, loose
-
-    known: dict[tuple[int, object], list[int]] = defaultdict(list)
-    for index, label in enumerate(classes):
-        for key in enumerate(keys(label)):
-            known[key].append(index)
-
-    def find(label: Label) -> int | None:
-        matches = (known.get(key, []) for key in enumerate(keys(label)) if key[1] is not None)
-        return next((found[0] for found in matches if len(found) == 1), None)
-
-    found = [find(label) for label in labels]
-    unseen = in_order(label for label, index in zip(labels, found, strict=True) if index is None)
-    places = {label: len(classes) + at for at, label in enumerate(unseen)}
-    pairs = zip(labels, found, strict=True)
-    return [places[label] if index is None else index for label, index in pairs], unseen
+    return ClassMatcher(Labels("", classes)).match(Labels("", labels))

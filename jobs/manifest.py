@@ -1,9 +1,17 @@
-"""The manifest: all that is known of a job once it is submitted. It never changes."""
+"""The records that describe a job: its plan, written first, and the account of its input, last."""
+
+from typing import Any
 
 import msgspec
+import xxhash
 
 from shardscore.jobs.spec import JobSpec
 from shardscore.storage.schema import Label, Labels, Layout, StoredArray
+
+
+def model_path(content: bytes) -> str:
+    """Where a table that jobs share is kept, given all that decides what is in it."""
+    return f"models/{xxhash.xxh3_128_hexdigest(content)}.parquet"
 
 
 class Rows(msgspec.Struct, frozen=True):
@@ -20,50 +28,119 @@ class Rows(msgspec.Struct, frozen=True):
         return self.features.shape[0]
 
 
+class ValueRange(msgspec.Struct, frozen=True):
+    """What a sample of rows shows of the size of their values."""
+
+    low: float
+    high: float
+    typical_peak: float
+    """The median, over the rows, of a row's largest absolute value."""
+
+
 class Model(msgspec.Struct, frozen=True, kw_only=True):
     """What a job scores with."""
 
     layout: Layout
+    """How the training set was read. The test set is held to it."""
     classes: Labels
+    """Empty if there are none, or if only the `prepare` step can find them."""
     training: Rows | None = None
-    """None for weights that came from a file."""
     validation: Rows | None = None
     dropped_rows: int = 0
-    weights_path: str | None = None
-    """Where the softmax weights are, or will be once they are fitted."""
+    value_range: ValueRange | None = None
+    training_ids: str | None = None
+    """A stored table with the id columns of each row of the training input."""
+    folds: StoredArray | None = None
+    """The fold of each row of the training input."""
+    fitted: list[str] = []
+    """The files that the `fit` steps make, one each. A file that exists is not made again."""
+    files: list[str] = []
+    """Any other shared files that the model needs."""
+    details: dict[str, Any] = {}
+    """Whatever else its kind has to remember."""
 
     @property
     def paths(self) -> list[str]:
-        """The shared files that the model needs."""
+        """The shared files that the model needs and cannot make again."""
         sets = [rows for rows in (self.training, self.validation) if rows]
-        arrays = [array for rows in sets for array in msgspec.structs.astuple(rows) if array]
-        return [array.path for array in arrays] + ([self.weights_path] if self.weights_path else [])
+        arrays = [array for rows in sets for array in msgspec.structs.astuple(rows)]
+        paths = [array.path for array in (*arrays, self.folds) if array]
+        return [*paths, *filter(None, [self.training_ids]), *self.files]
 
 
-class TestSet(msgspec.Struct, frozen=True, kw_only=True):
-    layout: Layout
-    rows: int
-    shards: int
-    attempt: str
-    """Names the shards, so that two submitters of one scheduled job cannot mix theirs."""
-    hash: str
-    labels: Labels | None
-    """The distinct labels as the test set spells them. Shards hold indexes into these."""
-    truth: list[int]
-    """The class of each of those labels. Classes past the model's own are `unseen`."""
-    unseen: list[Label]
-    id_schema: bytes
-    """The Arrow schema of the id columns, in the outputs."""
+class Setup(msgspec.Struct, frozen=True):
+    """The options and the model with which shards are scored."""
 
-
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    version: str
-    started: float
-    submitted: float
     spec: JobSpec
     model: Model
-    test: TestSet
+    findings: dict[str, Any] = {}
+    """What the `prepare` step adds to the report."""
+
+
+class InputAccount(msgspec.Struct, frozen=True, kw_only=True):
+    """What is known once the whole test set has been read."""
+
+    rows: int
+    shards: int
+    layout: Layout
+    finished: float
+    abandoned: bool = False
+    """True if a later attempt wrote this, so that the submitter can never finish."""
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """All that a worker needs besides one shard. The job exists once this is written."""
+
+    version: str
+    started: float
+    setup: Setup
+    needs_preparing: bool = False
+    """If so, the `prepare` step writes the setup that takes the place of this one."""
+    shards_to_encode: int = 0
+    test_layout: Layout
+    test_request: dict[str, Any] | None = None
+    """The fields of the `Request` with which the test set was opened."""
+    shard_rows: int
+    """The most rows in a shard."""
+    expected_rows: int = 0
+    """The test set has at least so many."""
+    workers: int = 1
+    """How many workers the rows were shared out for."""
+    input_version: str | None = None
+    """A hash of the test files' sizes and times. None if they cannot be read again."""
+    attempt: str
+    """Names the shards, so that two submitters of one scheduled job cannot mix theirs."""
+    workspace: str = ""
+    """For a submit that may be retried: the folder, in the job's, of this attempt's work."""
+    account: InputAccount | None = None
+    """Set if the whole input had been read by the time of writing."""
+
+
+class ShardNotes(msgspec.Struct, frozen=True):
+    """What a shard's columns do not say of themselves."""
+
+    labels: Labels | None
+    """The shard's distinct labels, as the input spells them. Its `label` column indexes these."""
+    untyped_labels: bool
+    """Whether the labels came from a file without types, such as CSV."""
+    id_schema: bytes
+    """The Arrow schema that suits this shard's id columns in the outputs."""
+
+
+class TestFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """What the results of all the shards show of the test set."""
+
+    label_type: str | None
+    """None if there is no label column."""
+    unseen: list[Label]
+    """The labels that match no class. They are numbered after the classes, in this order."""
+    id_schema: bytes
+    columns: list[str]
+    """The columns that every result has."""
+    features_hash: str = ""
+    labels_hash: str = ""
+    """Both depend on the rows and their order, but not on file formats or shard sizes."""
 
     @property
-    def classes(self) -> list[Label]:
-        return self.model.classes.values + self.test.unseen
+    def hash(self) -> str:
+        return self.features_hash + self.labels_hash

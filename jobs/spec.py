@@ -16,7 +16,11 @@ from shardscore.errors import InputError
 
 MOST_K = 10_000
 DATA_OPTIONS = ("train", "test", "train_labels", "test_labels")
-MODEL_OPTIONS = ("model", "scale", "k", "weights", "temperature", "metric", "ties")
+UNSPLIT_OPTIONS = ("require", "tag")
+"""The lists whose entries may hold commas, and so are given one at a time."""
+_MODEL_FILE = re.compile(
+    r"python:|\w+://|.*(/|\.(npz|keras|onnx|h5|joblib|pkl|pickle|pth?)$)", re.I
+)
 
 Options = dict[str, Any]
 """The options that a user gave, without the defaults."""
@@ -24,6 +28,9 @@ Options = dict[str, Any]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0, lt=1e300)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+Number = Annotated[float, Meta(gt=-1e300, lt=1e300)]
+Metric = Literal["l2", "l1", "cosine"]
+Scaling = Literal["none", "range", "standard"]
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
@@ -37,13 +44,15 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ] = None
     test: Annotated[str | None, _about("The rows to score, in the same forms.", "DATA")] = None
     train_labels: Annotated[
-        str | None, _about("Training labels kept in an IDX or NumPy file.", "FILE")
+        str | None, _about("Training labels kept in a file of their own.", "FILE")
     ] = None
     test_labels: Annotated[str | None, _about("Test labels, likewise.", "FILE")] = None
     label: Annotated[
         str | None, _about("The label column, by name or position. [default: label]", "COLUMN")
     ] = None
-    id: Annotated[tuple[str, ...], _about("Columns to pass to the output.", "COLUMNS")] = ()
+    id: Annotated[
+        tuple[str, ...], _about("Columns to pass to the output, or none.", "COLUMNS")
+    ] = ()
     features: Annotated[
         tuple[str, ...], _about("The feature columns. [default: all the rest]", "COLUMNS")
     ] = ()
@@ -73,13 +82,43 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         _about("Fail past this many rejected test rows: a count (10) or a share (0.1).", "N"),
     ] = 0.5
 
-    model: Annotated[Literal["knn", "softmax"], _about("The classifier.")] = "knn"
+    model: Annotated[str, _about("The classifier to train.")] = "knn"
     model_from: Annotated[
-        str | None, _about("Use an earlier job's model, or an .npz, instead of --train.", "JOB|NPZ")
+        str | None,
+        _about(
+            "Instead of --train: a job, .npz, .keras, .onnx, SavedModel or python:MODULE:NAME.",
+            "MODEL",
+        ),
     ] = None
+    encoder: Annotated[
+        str | None, _about("A model, in those forms, whose outputs become the features.", "MODEL")
+    ] = None
+    input_scale: Annotated[
+        Number | None, _about("Multiply what a model or encoder gets by this.", "X")
+    ] = None
+    input_mean: Annotated[
+        tuple[Number, ...], _about("Then subtract this, or one value for each channel.", "X")
+    ] = ()
+    input_std: Annotated[tuple[Positive, ...], _about("Then divide by this, likewise.", "X")] = ()
+    model_output: Annotated[
+        str | None, _about("The output to use, if a model has several.", "NAME")
+    ] = None
+    model_scores: Annotated[
+        Literal["logits", "probabilities"] | None,
+        _about("What a model's outputs are. [default: found by a trial]"),
+    ] = None
+    classes: Annotated[
+        tuple[str, ...], _about("The names of a model's outputs, or a file of them.", "NAMES")
+    ] = ()
+    prediction: Annotated[
+        str | None, _about("The column of predictions that already exist.", "COLUMN")
+    ] = None
+    scores: Annotated[
+        tuple[str, ...], _about("The columns of their scores, one for each class.", "COLUMNS")
+    ] = ()
     scale: Annotated[
-        Literal["none", "range", "standard"] | None,
-        _about("Feature scaling. [default: none for knn, range for softmax]"),
+        Scaling | tuple[Scaling, ...] | None,
+        _about("none, range or standard. [default: none for knn, range for softmax]", "NAME"),
     ] = None
     k: Annotated[
         tuple[Annotated[int, Meta(ge=1, le=MOST_K)], ...],
@@ -90,7 +129,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         _about("uniform, distance or temperature. A comma list makes a sweep.", "NAME"),
     ] = ("uniform",)
     temperature: Annotated[Positive, _about("T for temperature weights.", "T")] = 0.07
-    metric: Annotated[Literal["l2", "l1", "cosine"], _about("The distance.")] = "l2"
+    metric: Annotated[Metric | tuple[Metric, ...], _about("l2, l1 or cosine.", "NAME")] = "l2"
     ties: Annotated[Literal["smallest", "nearest"], _about("Who wins a tied vote.")] = "smallest"
     engine: Annotated[
         Literal["auto", "numba", "tensorflow"], _about("What screens for neighbours.")
@@ -107,6 +146,19 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         _about("sgd: stop once the loss moves by less.", "LOSS"),
     ] = 1e-4
 
+    folds: Annotated[
+        Annotated[int, Meta(ge=2, le=100)] | Literal["loo"] | None,
+        _about("Without --test: predict each training row from the other folds.", "N|loo"),
+    ] = None
+    group: Annotated[
+        str | None, _about("Keep the rows with one value of this column in one fold.", "COLUMN")
+    ] = None
+    tune: Annotated[
+        bool, _about("Choose among the listed k, weights, metrics and scalings, by folds.")
+    ] = False
+    train_per_class: Annotated[
+        Count | None, _about("Train on a sample of this size from each class.", "N")
+    ] = None
     train_rows: Annotated[Count | None, _about("Train on a sample of this size.", "N")] = None
     test_rows: Annotated[Count | None, _about("Score a sample of this size.", "N")] = None
     class_weight: Annotated[
@@ -118,6 +170,17 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         Annotated[int, Meta(ge=1, le=10**7)] | None,
         _about("Rows for each shard. [default: from the data]", "N"),
     ] = None
+    in_place: Annotated[bool, _about("Copy nothing: workers read the test set where it is.")] = (
+        False
+    )
+    name: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=200)] | None,
+        _about("A name that stands for this job wherever an id does.", "TEXT"),
+    ] = None
+    tag: Annotated[
+        tuple[Annotated[str, Meta(pattern="^[^=]+=", max_length=1000)], ...],
+        _about("A tag to show and to filter by. Repeatable.", "KEY=VALUE"),
+    ] = ()
 
     probabilities: Annotated[bool, _about("Output each class's probability.")] = False
     neighbours: Annotated[bool, _about("Output neighbour rows and distances.")] = False
@@ -128,20 +191,48 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     min_accuracy: Annotated[
         Fraction | None, _about("Gate: exit 3 under this accuracy, such as 0.95.", "FRACTION")
     ] = None
+    require: Annotated[
+        tuple[str, ...],
+        _about("Gate: exit 3 unless, say, 'recall:CLASS>=0.9'. Repeatable.", "MEASURE>=X"),
+    ] = ()
     baseline: Annotated[
         str | None, _about("Gate: exit 3 on a significant drop from this job.", "JOB")
     ] = None
     max_drop: Annotated[Fraction, _about("The drop that --baseline tolerates.", "FRACTION")] = 0.0
+    max_drift: Annotated[
+        Fraction | None, _about("Gate, needing no labels: the drift from --baseline to allow.", "X")
+    ] = None
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return (self.metric,) if isinstance(self.metric, str) else self.metric
+
+    @property
+    def scalings(self) -> tuple[str, ...]:
+        return self.scale if isinstance(self.scale, tuple) else (self.scale or "none",)
+
+    @property
+    def distance(self) -> str:
+        """The metric in use. Only a job that has yet to be tuned has others."""
+        return self.metrics[0]
 
     @property
     def scaling(self) -> str:
-        return self.scale or ("none" if self.model == "knn" else "range")
+        return self.scalings[0]
 
     @property
     def variants(self) -> list[tuple[int, str]]:
-        """Each (k, weights) of a KNN job, the main one first."""
-        pairs = ((k, weights) for weights in self.weights for k in self.k)
-        return list(dict.fromkeys(pairs)) if self.model == "knn" else []
+        """Each (k, weights), the main one first."""
+        return list(dict.fromkeys((k, weights) for weights in self.weights for k in self.k))
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return {key: value for key, _, value in (tag.partition("=") for tag in self.tag)}
+
+    @property
+    def scored_data(self) -> tuple[str | None, str | None]:
+        """The data that is scored, and its file of labels. With no test set, it is --train."""
+        return (self.test, self.test_labels) if self.test else (self.train, self.train_labels)
 
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(JobSpec)}
@@ -151,28 +242,32 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _items(name: str, value: Any) -> list[Any]:
+    if isinstance(value, str) and name not in UNSPLIT_OPTIONS:
+        return [part.strip() for part in value.split(",")]
+    items = value if isinstance(value, list | tuple | range) else [value]
+    return [item.item() if hasattr(item, "item") else item for item in items]
+
+
 def _plain(name: str, value: Any) -> Any:
     """Accept what people type: comma lists, one value for a list, paths and NumPy numbers."""
     value = value.tolist() if hasattr(value, "tolist") else getattr(value, "job_id", value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if name == "tag" and isinstance(value, Mapping):
+        return [f"{key}={text}" for key, text in value.items()]
+    if name in ("metric", "scale"):
+        items = list(dict.fromkeys(_items(name, value)))
+        return items[0] if len(items) == 1 else items
     if isinstance(_FIELDS[name].default, tuple):
-        if isinstance(value, str):
-            return [part.strip() for part in value.split(",")]
-        items = value if isinstance(value, list | tuple | range) else [value]
-        items = [item.item() if hasattr(item, "item") else item for item in items]
-        return (
-            [str(item) for item in items]
-            if name in ("id", "features", "slice", "ignore", "accept")
-            else items
-        )
+        items = _items(name, value)
+        return list(map(str, items)) if _FIELDS[name].type.__origin__ == tuple[str, ...] else items
     if name == "max_rejected" and isinstance(value, str) and re.fullmatch(r"\d*\.\d+", value):
         return float(value)
     if name == "header" and isinstance(value, bool):
         return "yes" if value else "no"
     if name == "image_size" and isinstance(value, int | list | tuple):
         return "x".join(map(str, (value, value) if isinstance(value, int) else value))
-    return str(value) if name == "label" else value
+    return str(value) if name in ("label", "group", "prediction") else value
 
 
 def clean_options(given: Mapping[str, Any]) -> Options:
@@ -194,38 +289,47 @@ def clean_options(given: Mapping[str, Any]) -> Options:
     return options
 
 
-def make_spec(options: Options) -> JobSpec:
-    spec = msgspec.convert(options, JobSpec)
-    if spec.test is None:
-        raise InputError("Give the rows to score with --test.")
-    if (spec.train is None) == (spec.model_from is None):
-        raise InputError("Give either training data with --train, or a model with --model-from.")
-    for name in ("k", "weights", "c", "top_n"):
+def check_spec(spec: JobSpec) -> None:
+    """Refuse options that do not go together."""
+    if spec.folds and spec.test and not spec.tune:
+        raise InputError(
+            "--folds predicts the training rows themselves. Drop --test, or add --tune to choose "
+            "settings by folds and then score the test set."
+        )
+    for name in ("k", "weights", "c", "top_n", "metrics", "scalings"):
         if not 0 < len(getattr(spec, name)) <= 256:
             raise InputError(f"{flag(name)} needs from 1 to 256 values.")
-    if spec.neighbours and spec.model != "knn":
-        raise InputError("Only KNN has neighbours. Drop --neighbours, or use --model knn.")
-    if spec.max_drop and spec.baseline is None:
-        raise InputError("--max-drop needs a job to compare with. Give --baseline.")
+    if not spec.tune and len(spec.metrics) * len(spec.scalings) > 1:
+        raise InputError("Several values of --metric or --scale need --tune to choose among them.")
+    for name in ("max_drop", "max_drift"):
+        if getattr(spec, name) != _FIELDS[name].default and spec.baseline is None:
+            raise InputError(f"{flag(name)} needs a job to compare with. Give --baseline.")
+    if spec.in_place and spec.test_rows:
+        raise InputError("--test-rows takes a sample, which --in-place cannot. Drop one of them.")
     try:
         codecs.lookup(spec.encoding or "utf-8")
     except LookupError:
         raise InputError(f"--encoding {spec.encoding} is unknown. Try utf-8 or cp1252.") from None
-    return spec
+
+
+def is_model_file(text: str, folder: Path = Path()) -> bool:
+    """Whether `--model-from` names a model of the user's, rather than a job."""
+    return bool(_MODEL_FILE.match(text)) or (folder / text / "saved_model.pb").exists()
 
 
 def with_absolute_paths(options: Options, folder: Path) -> Options:
     """Resolve the options' relative paths against a folder."""
 
     def resolve(name: str, value: Any) -> Any:
-        is_path = name in DATA_OPTIONS or (name == "model_from" and str(value).endswith(".npz"))
-        if (
-            not is_path
-            or not isinstance(value, str)
-            or re.match(r"\w+://|(fashion-)?mnist:", value)
-        ):
+        if name == "classes" and len(names := _items(name, value)) == 1:
+            file = folder / os.path.expanduser(str(names[0]))
+            return (os.path.abspath(file),) if os.path.isfile(file) else value
+        if not isinstance(value, str) or re.match(r"\w+://|(fashion-)?mnist:|python:", value):
             return value
-        return os.path.abspath(folder / os.path.expanduser(value))
+        is_model = name == "encoder" or (name == "model_from" and is_model_file(value, folder))
+        if is_model or name in DATA_OPTIONS:
+            return os.path.abspath(folder / os.path.expanduser(value))
+        return value
 
     options = {name.replace("-", "_"): value for name, value in options.items()}
     return {name: resolve(name, value) for name, value in options.items()}

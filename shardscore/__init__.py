@@ -17,6 +17,7 @@ from shardscore.errors import (
     DamagedFileError,
     InputError,
     JobFailedError,
+    NewerFormatError,
     ShardscoreError,
     StoreError,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "InputError",
     "JobFailedError",
     "JobHandle",
+    "NewerFormatError",
     "Result",
     "ShardscoreError",
     "StoreError",

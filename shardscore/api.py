@@ -1,8 +1,8 @@
 """The Python API. Each function imports only what it uses, so that light calls start quickly."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from datetime import timedelta
 from functools import cached_property
@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from shardscore.errors import BrokerError
-from shardscore.jobs.job import Job, Outcome, Progress, job_ids, stopping_on_error
+from shardscore.errors import DamagedFileError, NewerFormatError, StoreError
+from shardscore.jobs.holds import holding, lasting_holds
+from shardscore.jobs.job import Job, Progress, job_ids
+from shardscore.jobs.outcome import Outcome
 from shardscore.jobs.spec import merge_job_file
+from shardscore.jobs.status import seconds_left, status_of
 from shardscore.result import Result
 from shardscore.storage import open_store
 from shardscore.storage.store import Location, Store
@@ -33,26 +36,10 @@ def _broker(url: str | None, store: Store) -> "Broker":
     return shared_broker(url, store)
 
 
-@contextmanager
-def _executor(
-    store: Store, workers: int | None, device: str
-) -> Iterator[Callable[[Job, Progress], None]]:
-    if workers is not None:
-        from shardscore.workers.cluster.private_cluster import private_cluster
-
-        with private_cluster(store, workers, device) as execute:
-            yield execute
-        return
-    from shardscore.workers.compute.machine import usable_gpus
-
-    chosen = "gpu" if usable_gpus(device) else "cpu"
-
-    def here(job: Job, progress: Progress) -> None:
-        from shardscore.workers.in_process import run_here
-
-        run_here(job, chosen, progress)
-
-    yield here
+def _python_modules(options: Mapping[str, Any]) -> frozenset[str]:
+    """The modules that the caller's own options name, and that may therefore be imported."""
+    models = (str(options.get(name)).split(":") for name in ("model_from", "encoder"))
+    return frozenset(parts[1] for parts in models if parts[0] == "python" and len(parts) > 1)
 
 
 def run(
@@ -65,6 +52,7 @@ def run(
     out: Location = None,
     job_file: Location = None,
     progress: Progress = _quietly,
+    allow_python: Collection[str] = (),
     **options: Any,
 ) -> Result:
     """Score now, in this process or through `workers` private Celery workers.
@@ -72,17 +60,13 @@ def run(
     `train` and `test` are each a path, an Arrow table, a DataFrame, a `(features, labels)` pair or,
     for `test`, features alone. `options` are those of `shardscore run`, as in `k=[1, 5]`.
     """
-    from shardscore.jobs.submit.submit import submit
+    from shardscore.workers.execution import Execution
 
-    opened, given = (
-        open_store(store),
-        merge_job_file(job_file, {"train": train, "test": test, **options}),
-    )
-    with _executor(opened, workers, device) as execute:
-        job = submit(opened, given, runs_it=True)
-        with stopping_on_error(job):
-            execute(job, progress)
-    return _result(job, out)
+    given = merge_job_file(job_file, {"train": train, "test": test, **options})
+    allowed = _python_modules(given) | set(allow_python)
+    with lasting_holds():
+        job = Execution(open_store(store), workers, device, allowed, progress).run(given)
+        return _result(job, out)
 
 
 def _result(job: Job, out: Location) -> Result:
@@ -102,16 +86,22 @@ def submit(
     **options: Any,
 ) -> "JobHandle":
     """Shard the data and hand the job to the cluster. Takes the same data and options as `run`."""
+    from shardscore.jobs.dispatch.client import StepFeeder, enqueue
     from shardscore.jobs.submit.submit import submit
 
-    opened, given = (
-        open_store(store),
-        merge_job_file(job_file, {"train": train, "test": test, **options}),
+    given = merge_job_file(job_file, {"train": train, "test": test, **options})
+    opened = _broker(broker, open_store(store))
+    opened.check()
+    opened.check_versions()
+    job = submit(
+        opened.store,
+        given,
+        workers=opened.expected_workers(),
+        on_step=StepFeeder(opened),
+        allowed_python=_python_modules(given),
     )
-    _broker(broker, opened).check()
-    handle = JobHandle(submit(opened, given, runs_it=False), broker)
-    handle._enqueue()
-    return handle
+    enqueue(opened, job)
+    return JobHandle(job, broker)
 
 
 class JobHandle:
@@ -127,28 +117,23 @@ class JobHandle:
     def _broker(self) -> "Broker":
         return _broker(self._url, self._job.store)
 
-    def _enqueue(self) -> None:
-        """A shortcut only: the job is in the store, where any fleet finds it within a second."""
-        from shardscore.jobs.dispatch.reconcile import reconcile
-
-        try:
-            with self._broker.explained():
-                reconcile(self._broker, [self._job])
-                if reason := self._broker.idle_reason():
-                    log.warning("%s The job waits for one.", reason)
-        except BrokerError as error:
-            log.warning("%s The job is stored, and starts when Redis is back.", error)
+    def _refreshed(self) -> Job:
+        """The job, unless it has been removed. A schedule's may have been submitted anew."""
+        with suppress(DamagedFileError, NewerFormatError):
+            if not self._job.is_current():
+                self._job = Job.find(self._job.store, self.job_id)
+        return self._job
 
     def status(self) -> dict[str, Any]:
         """`job_id`, `state`, `shards` (`total`, `done`), `error`, `seconds_left` and `note`."""
-        status = Job.find(self._job.store, self.job_id).status() | {
+        status = status_of(self._refreshed()) | {
             "seconds_left": None,
             "note": None,
         }
         if status["state"] in ("queued", "running"):
-            status["seconds_left"] = self._job.seconds_left()
+            status["seconds_left"] = seconds_left(self._job)
             if self._job.is_active():
-                from shardscore.jobs.dispatch.reconcile import cluster_view
+                from shardscore.jobs.dispatch.client import cluster_view
 
                 status |= cluster_view(self._broker, self._job)
         return status
@@ -157,19 +142,24 @@ class JobHandle:
         self, timeout: float | None = None, *, out: Location = None, progress: Progress = _quietly
     ) -> Result:
         """Raises JobFailedError if the job does not succeed, or TimeoutError after `timeout` s."""
-        if not self._job.has_ended():
-            from shardscore.jobs.dispatch.reconcile import Reconciler, wait
+        with ExitStack() as stack:
+            if not (job := self._refreshed()).has_ended():
+                from shardscore.jobs.dispatch.wait import wait
 
-            Job.find(self._job.store, self.job_id)
-            wait(self._broker, self._job, progress, timeout, Reconciler(self._broker).everything)
-        return _result(self._job, out)
+                with suppress(StoreError):  # A reader need not be allowed to write.
+                    stack.enter_context(holding(job.store, job.folder))
+                wait(self._broker, job, progress, timeout)
+            return _result(self._refreshed(), out)
 
     def result(self) -> Result:
         """The result of a job that has succeeded."""
-        return Result(self._job)
+        return Result(self._refreshed())
 
     def cancel(self) -> bool:
         """Stop the job after its running shards. Return False if it had already ended."""
+        if self._job.has_ended():
+            return False
+        self._job.store.mark_current_format()
         return self._job.finish(Outcome("cancelled"))
 
     def resume(
@@ -179,33 +169,33 @@ class JobHandle:
         workers: int | None = None,
         device: str = "auto",
         progress: Progress = _quietly,
+        allow_python: Collection[str] = (),
     ) -> "JobHandle":
         """Do what the job still lacks: here, or on the cluster, in which case `wait` for it.
 
         By default a submitted job goes back to the cluster, and one from `run` runs here.
         """
-        from shardscore.jobs.results.shard_result import discard_damaged_results
+        from shardscore.jobs.submit.resume import is_whole, reopened
 
-        job, owner = self._job, self._job.owner()
-        _ = job.manifest
-        discard_damaged_results(job)
-        if cluster is None:
-            cluster = workers is None and owner is not None and not owner.runs_it
-        if cluster:
-            self._broker.check()
-            with self._broker.explained():
-                self._broker.forget(job.id)
-            job.own(runs_it=False)
-            job.reopen()
-            job.activate()
-            self._enqueue()
+        job = self._refreshed()
+        if is_whole(job):
             return self
-        with _executor(job.store, workers, device) as execute:
-            job.own(runs_it=True)
-            job.deactivate()
-            job.reopen()
-            with stopping_on_error(job):
-                execute(job, progress)
+        if cluster is None:
+            cluster = workers is None and (owner := job.owner()) is not None and not owner.runs_it
+        if not cluster:
+            from shardscore.workers.execution import Execution
+
+            Execution(job.store, workers, device, frozenset(allow_python), progress).resume(job)
+            return self
+        from shardscore.jobs.dispatch.client import StepFeeder, enqueue
+
+        self._broker.check()
+        self._broker.check_versions()
+        self._broker.forget(job.id)
+        with reopened(job, runs_it=False) as feed:
+            if feed:
+                feed.store_shards(StepFeeder(self._broker))
+        enqueue(self._broker, job)
         return self
 
 
@@ -218,17 +208,16 @@ def list_jobs(*, store: Location = None) -> list[dict[str, Any]]:
     """Each job's status, oldest first."""
     opened = open_store(store)
     jobs = (Job(opened, name) for name in job_ids(opened))
-    return [job.status() for job in jobs if job.is_submitted()]
+    return [status_of(job) for job in jobs if job.is_submitted()]
 
 
 def list_workers(*, store: Location = None, broker: str | None = None) -> list[dict[str, Any]]:
     """The store's live workers."""
     opened = _broker(broker, open_store(store))
     opened.check()
-    with opened.explained():
-        workers = opened.members("worker")
-        if not workers and (reason := opened.idle_reason()):
-            log.warning("%s", reason)
+    workers = opened.members("worker")
+    if not workers and (reason := opened.idle_reason()):
+        log.warning("%s", reason)
     shown = ("name", "host", "pid", "device", "step", "rows_per_second")
     return [{name: msgspec.structs.asdict(worker)[name] for name in shown} for worker in workers]
 
@@ -243,11 +232,12 @@ def scale(workers: int, *, store: Location = None, broker: str | None = None) ->
 def compare(a: Any, b: Any, *, store: Location = None) -> dict[str, Any]:
     """How job B differs from job A. Each is a job id, a handle or a result."""
     from shardscore.jobs.evaluate.compare import compare
+    from shardscore.jobs.results.facts import Results
 
     first, second = (getattr(x, "_job", None) or Job.find(open_store(store), x) for x in (a, b))
     for job in (first, second):
         job.require_success()
-    return compare(first, second)
+    return compare(Results(first), Results(second))
 
 
 def gc(

@@ -27,5 +27,15 @@ class DamagedFileError(StoreError):
     """A file in the store is missing or does not match its checksum."""
 
 
+class NewerFormatError(StoreError):
+    """A job or a record was written by a newer release, which this one must leave alone."""
+
+
 class JobFailedError(ShardscoreError):
     """The job that was waited for failed or was cancelled."""
+
+
+class JobInputError(JobFailedError, InputError):
+    """The job failed on input that was found to be bad only after it had begun."""
+
+    exit_code = 2

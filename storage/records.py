@@ -4,13 +4,14 @@ The checksum sits in the file's last `xxh3:` field and covers its path and every
 which leaves JSON valid JSON and Parquet valid Parquet.
 """
 
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import xxhash
 
-from shardscore.errors import DamagedFileError
-from shardscore.storage.store import FORMAT, Store, require_format
+from shardscore.errors import DamagedFileError, NewerFormatError
+from shardscore.storage.store import FORMAT, Store
 
 Record = TypeVar("Record")
 
@@ -32,34 +33,53 @@ def _checksum(path: str, content: bytes | bytearray) -> tuple[slice, bytes]:
     return slice(start, start + _DIGITS), digest.hexdigest().encode()
 
 
-def write_sealed(store: Store, path: str, content: bytes | memoryview) -> bool:
+def _sealed(path: str, content: bytes | memoryview) -> memoryview:
     sealed = bytearray(content)
     place, digits = _checksum(path, sealed)
     sealed[place] = digits
-    return store.create(path, memoryview(sealed))
+    return memoryview(sealed)
+
+
+def write_sealed(store: Store, path: str, content: bytes | memoryview) -> bool:
+    return store.create(path, _sealed(path, content))
 
 
 def damaged(store: Store, path: str, how: str = "truncated or altered") -> DamagedFileError:
-    return DamagedFileError(f"{store.location}/{path} is damaged: it is {how}.")
+    return store.damaged(path, how)
 
 
 def read_sealed(store: Store, path: str) -> bytes:
     content = store.read(path)
     place, digits = _checksum(path, content)
     if content[place] != digits:
-        raise damaged(store, path)
+        raise store.damaged(path)
     return content
 
 
+def encode_record(path: str, record: Any) -> memoryview:
+    return _sealed(path, msgspec.json.encode(_Envelope(FORMAT, record)))
+
+
 def write_record(store: Store, path: str, record: Any) -> bool:
-    return write_sealed(store, path, msgspec.json.encode(_Envelope(FORMAT, record)))
+    return store.create(path, encode_record(path, record))
 
 
-def read_record(store: Store, path: str, kind: type[Record]) -> Record | None:
-    """The record at a path, or None if there is none."""
+def read_record(
+    store: Store, path: str, kind: type[Record], upgrade: Callable[[Any], Any] | None = None
+) -> Record | None:
+    """The record at a path, or None if there is none. `upgrade` gets an older format's fields."""
     try:
         envelope = msgspec.json.decode(read_sealed(store, path), type=_Envelope[msgspec.Raw])
+        cause = f"it has format {envelope.format}"
+        if envelope.format < FORMAT and upgrade:
+            return msgspec.convert(upgrade(msgspec.json.decode(envelope.record)), kind)
+        if envelope.format <= FORMAT:
+            return msgspec.json.decode(envelope.record, type=kind)
     except FileNotFoundError:
         return None
-    require_format(envelope.format, f"{store.location}/{path}")
-    return msgspec.json.decode(envelope.record, type=kind)
+    except msgspec.ValidationError as error:  # It passed its checksum, so this is how it was meant.
+        cause = str(error).replace("`", "")
+    raise NewerFormatError(
+        f"{store.location}/{path} was written by a newer shardscore ({cause}). "
+        "Upgrade shardscore on this machine."
+    )

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from shardscore.storage.columns import single_chunk
+from shardscore.storage.columns import single_chunk, texts
 from shardscore.storage.records import BLANK_CHECKSUM, read_sealed, write_sealed
 from shardscore.storage.store import Store
 
@@ -43,18 +43,27 @@ def read_table(store: Store, path: str, columns: list[str] | None = None) -> tup
     return file.read(columns, use_threads=False), about
 
 
-def write_shard(store: Store, path: str, features: NDArray[Any], columns: pa.Table) -> None:
-    kind = pa.binary(features.shape[1] * features.itemsize)
-    buffer = pa.py_buffer(np.ascontiguousarray(features))
-    cells = pa.Array.from_buffers(kind, len(features), [None, buffer])
+def write_shard(
+    store: Store, path: str, features: NDArray[Any], columns: pa.Table, about: dict[str, Any]
+) -> None:
+    """`features` are numbers, or one `str` for each row."""
+    if features.dtype == object:
+        cells = texts([str(text) for text in features[:, 0]])
+    else:
+        kind = pa.binary(features.shape[1] * features.itemsize)
+        buffer = pa.py_buffer(np.ascontiguousarray(features))
+        cells = pa.Array.from_buffers(kind, len(features), [None, buffer])
     table = columns.append_column(FEATURES, cells)
-    write_table(store, path, table, {"dtype": features.dtype.name})
+    write_table(store, path, table, about | {"dtype": features.dtype.name})
 
 
-def read_shard(store: Store, path: str) -> tuple[NDArray[Any], pa.Table]:
-    """A shard's features and its other columns."""
+def read_shard(store: Store, path: str) -> tuple[NDArray[Any], pa.Table, dict[str, Any]]:
+    """A shard's features, its other columns, and what was written about it."""
     table, about = read_table(store, path)
     cells = single_chunk(table[FEATURES])
-    size = len(cells) * cells.type.byte_width
-    features = np.frombuffer(cells.buffers()[1], np.uint8, size).view(about["dtype"])
-    return features.reshape(len(cells), -1), table.drop_columns(FEATURES)
+    if about["dtype"] == "object":
+        features = np.array(cells.to_pylist(), object)
+    else:
+        size = len(cells) * cells.type.byte_width
+        features = np.frombuffer(cells.buffers()[1], np.uint8, size).view(about["dtype"])
+    return features.reshape(len(cells), -1), table.drop_columns(FEATURES), about

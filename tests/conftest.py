@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import common
 from shardscore import cli as command_line
-from tests import harness
+from tests import harness, s3_servers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -27,6 +27,8 @@ def _isolated(tmp_path, monkeypatch):
         monkeypatch.setenv("SHARDSCORE_BROKER", f"redis://{address}/0")
         monkeypatch.setenv("SHARDSCORE_MIRROR", f"http://{address}")
         monkeypatch.setenv("SHARDSCORE_CACHE", str(tmp_path / "cache"))
+        for name, value in s3_servers.aws_variables(f"http://{address}").items():
+            monkeypatch.setenv(name, value)
         monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
         yield
 

@@ -212,7 +212,7 @@ class Cluster:
     def submit_snagged(self, shard, **options):
         """Submit a job whose given shard holds up the worker that takes it."""
         job = submit(open_store(self.store), options, runs_it=True)
-        snag = Snag(Path(self.store, job.shard_path(job.manifest.test.attempt, shard)))
+        snag = Snag(Path(self.store, job.shard_path(shard)))
         return shardscore.get_job(job.id, **self.settings).resume(cluster=True), snag
 
     def worker_on(self, job, step):

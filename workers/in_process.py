@@ -1,44 +1,79 @@
 """Running a job to its end in this process."""
 
+import os
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
+from itertools import takewhile
 
 from shardscore.errors import StoreError
 from shardscore.jobs.job import Job, Progress
-from shardscore.jobs.step import FIT, REDUCE, Action, Step
+from shardscore.jobs.shard import Shard
+from shardscore.jobs.step import REDUCE, Action, Step
+from shardscore.jobs.submit.feed import Feed
 from shardscore.storage.ahead import map_ahead
 from shardscore.workers.compute import machine
 from shardscore.workers.compute.resources import Resources
+from shardscore.workers.model_cache import ModelCache
 from shardscore.workers.runner import Runner
 
-_MOST_ROUNDS = 10  # Fit, score and reduce, with room to redo what turns out to be damaged.
+_MOST_ROUNDS = 12  # Each action once, with room to redo what turns out to be damaged.
 
 
 @cache
-def _runner(device: str) -> Runner:
-    return Runner(Resources(device=device))
+def _kept_between_runs(device: str, pid: int) -> tuple[Resources, ModelCache]:
+    """A forked child starts afresh, since it may have inherited a lock that is held."""
+    return Resources(device=device), ModelCache()
 
 
-def run_here(job: Job, device: str, progress: Progress) -> None:
-    runner = _runner(device)
-    runner.resources.threads = machine.threads()
-    runner.resources.memory_bytes = machine.memory_bytes()
-    total = job.manifest.test.shards
+def local_runner(device: str, allowed_python: Collection[str]) -> Runner:
+    """A runner with all of this process's cores, and the models of its earlier runs."""
+    chosen = "gpu" if machine.usable_gpus(device) else "cpu"
+    resources, models = _kept_between_runs(chosen, os.getpid())
+    resources.threads, resources.memory_bytes = machine.threads(), machine.memory_bytes()
+    resources.device = chosen  # A full GPU may have sent the last run to the CPU.
+    return Runner(resources, allowed_python=allowed_python, models=models)
 
-    def execute(step: Step) -> Step:
-        if not job.has_ended():
-            runner.execute(job, step)
-        return step
 
+def run_here(job: Job, feed: Feed | None, runner: Runner, progress: Progress) -> None:
+    """With a `feed`, shards go from the reader to the model, and no copy of them is stored."""
+    if feed and job.plan.setup.spec.in_place:
+        feed.store_shards()
+        feed = None
     job.mark_started()
     for _ in range(_MOST_ROUNDS):
-        if not (steps := job.next_steps()):
-            return
-        done = {FIT: 0, REDUCE: total}.get(steps[0], total - len(steps))
-        progress(str(steps[0]), done, total)
-        # One shard is read or written while another is scored.
-        for count, step in enumerate(map_ahead(execute, steps, 3), done + 1):
-            if step.action is Action.SCORE:
-                progress(str(step), count, total)
         if job.has_ended():
             return
+        if steps := job.steps_before_scoring():
+            for step in takewhile(lambda _: not job.has_ended(), steps):
+                progress(str(step), 0, job.shard_count())
+                runner.run(job, step)
+        elif (steps := job.next_steps()) == [REDUCE]:
+            progress(str(REDUCE), job.shard_count(), job.shard_count())
+            runner.run(job, REDUCE)
+        elif feed:
+            _score(runner, job, feed.missing_shards(job.done_shards()), progress, feed)
+            if not job.has_ended():
+                feed.write_account()
+        else:
+            _score(runner, job, ((step.shard, lambda: None) for step in steps), progress, None)
     raise StoreError(f"Files in {job.store.location} are damaged as fast as they are written.")
+
+
+def _score(
+    runner: Runner,
+    job: Job,
+    shards: Iterable[tuple[int, Callable[[], Shard | None]]],
+    progress: Progress,
+    feed: Feed | None,
+) -> None:
+    def score(numbered: tuple[int, Callable[[], Shard | None]]) -> Step:
+        index, make_shard = numbered
+        runner.run(job, step := Step(Action.SCORE, index), make_shard())
+        return step
+
+    done, total = len(job.done_shards()), feed.expected_shards if feed else job.shard_count()
+    progress(str(Step(Action.SCORE)), done, max(done, total))
+    # One shard is read or written while another is scored.
+    wanted = takewhile(lambda _: not job.has_ended(), shards)
+    for count, step in enumerate(map_ahead(score, wanted, 3), done + 1):
+        progress(str(step), count, max(count, total))

@@ -2,132 +2,69 @@
 
 import os
 import socket
-import threading
-from collections import OrderedDict
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Collection
+from typing import NamedTuple
 
-import numpy as np
-
-from shardscore.array_type import Array
-from shardscore.errors import DamagedFileError
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.weights import Weights, read_weights, recipe_of, write_weights
-from shardscore.jobs.manifest import Rows
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds.base import LostProductError
+from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.results.reduce import reduce
-from shardscore.jobs.results.shard_result import Worker, score_shard
-from shardscore.jobs.step import FIT, REDUCE, Step
-from shardscore.storage.arrays import map_array
-from shardscore.storage.records import damaged
+from shardscore.jobs.results.scoring import score_shard
+from shardscore.jobs.results.shard_result import Worker
+from shardscore.jobs.shard import Shard, read_shard
+from shardscore.jobs.step import Action, Step
+from shardscore.jobs.submit.in_place import read_in_place
+from shardscore.storage.records import write_record
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.fingerprints import fingerprints
-from shardscore.workers.models.knn.model import KnnClassifier
-from shardscore.workers.models.knn.search import NeighbourSearch
-from shardscore.workers.models.knn.vote import VotingRules
-from shardscore.workers.models.prediction import Predictor
-from shardscore.workers.models.softmax.model import SoftmaxModel
+from shardscore.workers.model_cache import ModelCache
 
-_MOST_MODELS = 4
+
+class Done(NamedTuple):
+    """The rows of a step's shard, and those of them that were rejected."""
+
+    rows: int = 0
+    rejected: int = 0
 
 
 class Runner:
-    """Runs steps, keeping the models that it has loaded while they fit its memory budget."""
-
-    def __init__(self, resources: Resources, name: str | None = None) -> None:
-        self.resources, self._name = resources, name
-        self._models: OrderedDict[tuple[Any, ...], tuple[Any, int]] = OrderedDict()
-        self._lock = threading.Lock()
+    def __init__(
+        self,
+        resources: Resources,
+        name: str | None = None,
+        allowed_python: Collection[str] = (),
+        models: ModelCache | None = None,
+    ) -> None:
+        self.resources, self._name = resources, name or f"{socket.gethostname()}-{os.getpid()}"
+        self.host = Host(resources, frozenset(allowed_python), models or ModelCache())
 
     def execute(self, job: Job, step: Step) -> int:
-        """Store the step's product, which is safe to do twice. Return the rows scored."""
-        if step == FIT:
-            self._fit(job)
-        elif step == REDUCE:
-            reduce(job)
-        elif scorer := self._scorer(job):
-            name = self._name or f"{socket.gethostname()}-{os.getpid()}"
-            engine = self._engine(job)
-            device = self.resources.device if engine == "tensorflow" else "cpu"
-            return score_shard(
-                job, step.shard, scorer, self.resources, Worker(name, device, engine)
-            )
-        return 0
+        return self.run(job, step).rows
 
-    def _engine(self, job: Job) -> str:
-        spec = job.manifest.spec
-        if spec.model == "softmax":
-            return "numba"
-        if spec.engine == "auto":
-            return "tensorflow" if self.resources.device == "gpu" else "numba"
-        return spec.engine
+    def run(self, job: Job, step: Step, shard: Shard | None = None) -> Done:
+        """Store the step's product, which is safe to do twice.
 
-    def _fit(self, job: Job) -> None:
-        model, path = job.manifest.model, str(job.manifest.model.weights_path)
-        if model.training is None:
-            raise damaged(job.store, path, "missing")
-        from shardscore.workers.models.softmax.train import train
-
-        training = _load(job, model.training)
-        validation = _load(job, model.validation) if model.validation else None
-        classes = len(model.classes.values)
-        weights, bias, account = train(
-            training, validation, classes, recipe_of(job.manifest.spec), self.resources
-        )
-        known = np.sort(fingerprints(training[0]))
-        write_weights(job.store, path, Weights(weights, bias, known, account))
-
-    def _scorer(self, job: Job) -> Predictor | None:
-        """None if the weights have to be fitted again first."""
-        spec, model = job.manifest.spec, job.manifest.model
-        if path := model.weights_path:
-            try:
-                softmax: SoftmaxModel = self._cached(
-                    (job.store.id, path), partial(self._load_softmax, job, path)
-                )
-            except (DamagedFileError, FileNotFoundError):
-                job.store.delete(path)
-                return None
-            return softmax
-        assert model.training
-        hashes = model.training.features.hash, model.training.labels.hash
-        key = job.store.id, hashes, spec.metric, spec.scaling, max(spec.k), self._engine(job)
-        search, labels = self._cached(key, partial(self._load_knn, job, model.training))
-        rules = VotingRules(spec.variants, spec.temperature, spec.ties)
-        return KnnClassifier(
-            search, labels, np.ones(len(model.classes.values)), rules, self.resources
-        )
-
-    def _load_softmax(self, job: Job, path: str) -> tuple[SoftmaxModel, int]:
-        stored = read_weights(job.store, path)
-        model = SoftmaxModel(stored.weights, stored.bias, stored.fingerprints, self.resources)
-        return model, stored.weights.nbytes + stored.fingerprints.nbytes
-
-    def _load_knn(self, job: Job, training: Rows) -> tuple[Any, int]:
-        spec, (features, labels) = job.manifest.spec, _load(job, training)
-        search = NeighbourSearch(
-            features,
-            k=max(spec.k),
-            metric=spec.metric,
-            scale=spec.scaling,
-            engine=self._engine(job),
-            resources=self.resources,
-        )
-        copies = features.size * 4 if self._engine(job) == "tensorflow" else features.nbytes
-        return (search, labels.astype(np.int32)), features.nbytes + copies
-
-    def _cached(self, key: tuple[Any, ...], load: Callable[[], tuple[Any, int]]) -> Any:
-        with self._lock:
-            if key not in self._models:
-                self._models[key] = load()
-            self._models.move_to_end(key)
-            while len(self._models) > _MOST_MODELS or (
-                len(self._models) > 1
-                and sum(size for _, size in self._models.values()) > self.resources.memory_bytes
-            ):
-                self._models.popitem(last=False)
-            return self._models[key][0]
-
-
-def _load(job: Job, rows: Rows) -> tuple[Array, Array]:
-    return map_array(job.store, rows.features), map_array(job.store, rows.labels)
+        A caller that has a shard in hand passes it, and then it need not be in the store.
+        """
+        kind = kind_of(job.plan.setup.spec)
+        try:
+            match step.action:
+                case Action.ENCODE:
+                    kind.encode(job, step.shard, self.host)
+                case Action.PREPARE:
+                    setup = kind.prepare(job, job.plan.setup, self.host)
+                    write_record(job.store, job.product(step), setup)
+                case Action.FIT:
+                    kind.fit(job, step.shard, self.host)
+                case Action.SCORE:
+                    predictor, engine, device = kind.load(job, self.host)
+                    worker = Worker(self._name, device, engine)
+                    read = read_in_place if job.spec.in_place else read_shard
+                    shard = shard or read(job, step.shard)
+                    counts = score_shard(job, step.shard, shard, predictor, self.resources, worker)
+                    return Done(len(shard.table), sum(counts.reasons.values()))
+                case Action.REDUCE:
+                    reduce(job)
+        except LostProductError as lost:
+            job.store.delete(lost.path)
+        return Done()

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.jobs.evaluate import statistics
-from shardscore.jobs.job import Job
 from shardscore.jobs.labels import match_classes
-from shardscore.jobs.results.shard_result import prediction_column, read_results, true_classes
-from shardscore.jobs.submit.sharding import id_column
+from shardscore.jobs.results.facts import Results
+from shardscore.jobs.results.shard_result import prediction_column
+from shardscore.jobs.shard import id_column
 from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
 
 _FLIPS_SHOWN = 1000
@@ -23,7 +23,7 @@ _FLIPS_SHOWN = 1000
 class Verdicts:
     """A job's labelled and rejected rows."""
 
-    job: Job
+    results: Results
     rows: Array
     truth: Array
     predictions: Array
@@ -33,27 +33,25 @@ class Verdicts:
     """The values of an explicit --id, if they tell the rows apart."""
 
     @classmethod
-    def of(cls, job: Job) -> "Verdicts":
-        manifest, parts, keys = job.manifest, [], []
-        small = np.min_scalar_type(-1 - len(manifest.classes))
-        for table, _ in read_results(job):
-            truth, predictions = (
-                true_classes(manifest, table),
-                to_numpy(table[prediction_column(0)]),
-            )
+    def of(cls, results: Results) -> "Verdicts":
+        ids, parts, keys = results.job.spec.id, [], []
+        small = np.min_scalar_type(-1 - len(results.classes))
+        for result in results:
+            table, truth = result.table, results.true_classes(result)
+            predictions = to_numpy(table[prediction_column(0)])
             if "reason" in table.column_names:
                 predictions = np.where(to_numpy(table["reason"].is_null()), predictions, -1)
             judged = np.flatnonzero((truth >= 0) | (predictions < 0))
             rows = to_numpy(table["row"])
             rows = rows[judged].astype(np.min_scalar_type(-1 - int(rows[-1])))
             parts.append((rows, truth[judged].astype(small), predictions[judged].astype(small)))
-            if manifest.spec.id:
-                keys.append(_keys(table.take(to_arrow(judged)), len(manifest.spec.id)))
+            if ids and ids != ("none",):
+                keys.append(_keys(table.take(to_arrow(judged)), len(ids)))
         rows, truth, predictions = (np.concatenate(column) for column in zip(*parts, strict=True))
         joined = pa.concat_arrays(keys) if keys else None
         unique = joined is not None and pc.count_distinct(joined).as_py() == len(rows)
         right = (truth == predictions) & (truth >= 0)
-        return cls(job, rows, truth, predictions, right, joined if unique else None)
+        return cls(results, rows, truth, predictions, right, joined if unique else None)
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -75,7 +73,7 @@ def _pair(a: Verdicts, b: Verdicts) -> tuple[str | None, Any, Any]:
         places = to_numpy(pc.index_in(b.keys, value_set=a.keys), -1)
         if len(shared := np.flatnonzero(places >= 0)):
             return "id", places[shared], shared
-    if a.job.manifest.test.hash == b.job.manifest.test.hash:
+    if a.results.facts.hash == b.results.facts.hash:
         if np.array_equal(a.rows, b.rows):
             return "position", slice(None), slice(None)
         _, in_a, in_b = np.intersect1d(a.rows, b.rows, assume_unique=True, return_indices=True)
@@ -84,18 +82,20 @@ def _pair(a: Verdicts, b: Verdicts) -> tuple[str | None, Any, Any]:
     return None, slice(None), slice(None)
 
 
-def compare(first: Job, second: Job) -> dict[str, Any]:
+def compare(first: Results, second: Results) -> dict[str, Any]:
     """How the second job differs from the first. Both must have all their results."""
     a, b = Verdicts.of(first), Verdicts.of(second)
     for side in (a, b):
         if not (side.truth >= 0).any():
-            raise InputError(f"Job {side.job.id} has no labelled rows, so it cannot be compared.")
+            raise InputError(
+                f"Job {side.results.job.id} has no labelled rows, so it cannot be compared."
+            )
     paired_by, in_a, in_b = _pair(a, b)
     right_a, right_b = a.right[in_a], b.right[in_b]
     whole = _unpaired(a, b)
     comparison: dict[str, Any] = {
-        "a": {"job_id": first.id, "rows": len(a.right), "accuracy": float(a.right.mean())},
-        "b": {"job_id": second.id, "rows": len(b.right), "accuracy": float(b.right.mean())},
+        "a": {"job_id": first.job.id, "rows": len(a.right), "accuracy": float(a.right.mean())},
+        "b": {"job_id": second.job.id, "rows": len(b.right), "accuracy": float(b.right.mean())},
         "paired": paired_by is not None,
         "paired_by": paired_by,
         **whole,
@@ -133,7 +133,7 @@ def _unpaired(a: Verdicts, b: Verdicts) -> dict[str, Any]:
 
 
 def _flipped(a: Verdicts, b: Verdicts, in_a: Array, in_b: Array) -> list[dict[str, Any]]:
-    names_a, names_b = ([*side.job.manifest.classes, None] for side in (a, b))
+    names_a, names_b = ([*side.results.classes, None] for side in (a, b))
     return [
         {
             "row_a": int(a.rows[i]),
@@ -150,8 +150,8 @@ def _flipped(a: Verdicts, b: Verdicts, in_a: Array, in_b: Array) -> list[dict[st
 
 def _per_class(a: Verdicts, b: Verdicts) -> list[dict[str, Any]]:
     """Each class's recall in both jobs."""
-    classes = a.job.manifest.classes
-    places, others = match_classes(b.job.manifest.classes, classes)
+    classes = a.results.classes
+    places, others = match_classes(b.results.classes, classes)
     labels, recalls = classes + others, []
     for side, order in ((a, range(len(classes))), (b, places)):
         truth = np.array([*order, len(labels)], np.int32)[side.truth]

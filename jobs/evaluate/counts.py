@@ -1,5 +1,6 @@
 """What a shard contributes to the report: integers that add up the same in any grouping."""
 
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -7,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardscore.array_type import Array
-from shardscore.jobs.manifest import Manifest
-from shardscore.jobs.submit.sharding import id_column, slice_column
+from shardscore.jobs.job import Job
+from shardscore.jobs.shard import id_column, slice_column
 from shardscore.storage.columns import single_chunk, to_numpy
 
 UNIT = 2**32
@@ -42,6 +43,16 @@ class Counts(msgspec.Struct):
     """For each slice column, each value's [rows, labelled, correct]. No value is ''."""
     mistakes: list[Mistake] = []
 
+    def renumber(self, places: dict[int, int], known: int) -> None:
+        """Give true classes new numbers. `known` is the number of the model's classes."""
+        pairs = Counter[int]()
+        for key, rows in self.pairs.items():
+            true = key // known - 1
+            pairs[(places.get(true, true) + 1) * known + key % known] += rows
+        self.pairs = dict(pairs)
+        for mistake in self.mistakes:
+            mistake.truth = places.get(mistake.truth, mistake.truth)
+
     def add(self, other: "Counts") -> None:
         for name in ("totals", "reasons", "pairs"):
             ours = getattr(self, name)
@@ -69,14 +80,12 @@ def tally(keys: Array, size: int) -> dict[int, int]:
     return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
 
 
-def count_scores(
-    manifest: Manifest, shard: int, table: pa.Table, truth: Array, scores: Scores
-) -> Counts:
+def count_scores(job: Job, shard: int, table: pa.Table, truth: Array, scores: Scores) -> Counts:
     """Count the scored rows of a shard. `truth` is -1 where a row has no label."""
-    predicted, known = scores["prediction_0"], len(manifest.model.classes.values)
+    predicted, known = scores["prediction_0"], len(job.model.classes.values)
     labelled, right = truth >= 0, predicted == truth
     judged: Any = slice(None) if labelled.all() else labelled
-    count = np.count_nonzero
+    count, variants = np.count_nonzero, sum(name.startswith("prediction_") for name in scores)
     totals: dict[str, Any] = {"scored": len(truth), "labelled": count(labelled)}
     totals["correct"] = count(right)
     for name, mask in ((name, scores.get(name)) for name in ("tied", "repeat")):
@@ -91,24 +100,21 @@ def count_scores(
     sure = np.zeros(BINS, np.int64)
     np.add.at(sure, bins, (confidence * UNIT).astype(np.int64))
     lists: dict[str, Any] = {
-        "variant_correct": [
-            count(scores[f"prediction_{at}"] == truth)
-            for at in range(len(manifest.spec.variants) or 1)
-        ],
-        "top_n": [count(scores["label_rank"] < n) for n in manifest.spec.top_n],
+        "variant_correct": [count(scores[f"prediction_{at}"] == truth) for at in range(variants)],
+        "top_n": [count(scores["label_rank"] < n) for n in job.spec.top_n],
         "bin_rows": outcomes.sum(axis=0),
         "bin_correct": outcomes[1],
         "bin_confidence": sure,
     }
-    columns = (table[slice_column(at)] for at in range(len(manifest.test.layout.slices)))
+    columns = (table[slice_column(at)] for at in range(len(job.plan.test_layout.slices)))
     return Counts(
         totals={name: int(value) for name, value in totals.items()},
-        pairs=tally((truth + np.int64(1)) * known + predicted, (len(manifest.classes) + 1) * known),
+        pairs=tally(
+            (truth + np.int64(1)) * known + predicted, (int(truth.max(initial=0)) + 2) * known
+        ),
         lists={name: list(map(int, values)) for name, values in lists.items()},
         slices=[_count_slice(column, labelled, right) for column in columns],
-        mistakes=_mistakes(
-            manifest, shard, table, truth, scores, np.flatnonzero(labelled & ~right)
-        ),
+        mistakes=_mistakes(job, shard, table, truth, scores, np.flatnonzero(labelled & ~right)),
     )
 
 
@@ -124,14 +130,14 @@ def _count_slice(column: pa.ChunkedArray, labelled: Array, right: Array) -> dict
 
 
 def _mistakes(
-    manifest: Manifest, shard: int, table: pa.Table, truth: Array, scores: Scores, wrong: Array
+    job: Job, shard: int, table: pa.Table, truth: Array, scores: Scores, wrong: Array
 ) -> list[Mistake]:
     doubt = -scores["confidence"][wrong]
     if len(wrong) > MISTAKES:
         close = doubt <= np.sort(doubt)[MISTAKES - 1]
         wrong, doubt = wrong[close], doubt[close]
     rows = to_numpy(table["row"])
-    ids = [table[id_column(at)] for at in range(len(manifest.test.layout.ids))]
+    ids = [table[id_column(at)] for at in range(len(job.plan.test_layout.ids))]
     mistakes = []
     for at in wrong[np.argsort(doubt, kind="stable")[:MISTAKES]].tolist():
         mistake = Mistake(

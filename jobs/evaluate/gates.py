@@ -5,19 +5,20 @@ from typing import Any
 from shardscore.errors import DamagedFileError, InputError
 from shardscore.jobs.evaluate.compare import compare
 from shardscore.jobs.job import Job
+from shardscore.jobs.results.facts import Results
 
 _SIGNIFICANCE = 0.05
 
 
-def judge(job: Job, correct: int, labelled: int, rejected: int) -> dict[str, Any] | None:
+def judge(results: Results, correct: int, labelled: int, rejected: int) -> dict[str, Any] | None:
     """The verdict of the job's gates, or None if it has none."""
-    spec = job.manifest.spec
+    spec = results.job.spec
     accuracy = correct / (labelled + rejected) if labelled else None
     checks = []
     if spec.min_accuracy is not None:
         checks.append(_minimum(accuracy, spec.min_accuracy, rejected))
     if spec.baseline is not None:
-        checks.append(_baseline(job, spec.baseline, spec.max_drop))
+        checks.append(_baseline(results, spec.baseline, spec.max_drop))
     if not checks:
         return None
     return {
@@ -37,10 +38,10 @@ def _minimum(accuracy: float | None, least: float, rejected: int) -> dict[str, A
     return {"name": "min_accuracy", "passed": passed, "message": message}
 
 
-def _baseline(job: Job, baseline: str, max_drop: float) -> dict[str, Any]:
+def _baseline(results: Results, baseline: str, max_drop: float) -> dict[str, Any]:
     check = {"name": "baseline", "baseline": baseline}
     try:
-        comparison = compare(Job.find(job.store, baseline), job)
+        comparison = compare(Results(Job.find(results.job.store, baseline)), results)
     except (InputError, DamagedFileError) as error:
         return check | {"passed": False, "message": f"Cannot compare with the baseline. {error}"}
     # If only some rows pair, a drop can hide in the others: test both ways, at half the level each.

@@ -5,8 +5,10 @@ from typing import Any
 
 from shardscore.jobs.evaluate.counts import BINS, UNIT, Counts
 from shardscore.jobs.evaluate.statistics import ratio, wilson
-from shardscore.jobs.manifest import Manifest
-from shardscore.jobs.results.outputs import variant_column
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.results.facts import Results
+from shardscore.jobs.results.outputs import variant_columns
+from shardscore.storage.schema import Label
 
 MOST_MATRIX_CLASSES = 2000
 _MEASURES = ("precision", "recall", "f1")
@@ -20,12 +22,13 @@ def _accuracy(correct: int, labelled: int) -> dict[str, Any]:
     }
 
 
-def metrics(manifest: Manifest, counts: Counts) -> dict[str, Any]:
-    totals, classes, spec = counts.totals, manifest.classes, manifest.spec
-    labelled, known = totals["labelled"], len(manifest.model.classes.values)
+def metrics(results: Results, counts: Counts) -> dict[str, Any]:
+    job = results.job
+    totals, classes, spec = counts.totals, results.classes, job.spec
+    labelled, known = totals["labelled"], len(job.model.classes.values)
     cells = [(key // known - 1, key % known, rows) for key, rows in sorted(counts.pairs.items())]
     judged = [cell for cell in cells if cell[0] >= 0]
-    per_class = _per_class(manifest, cells)
+    per_class = _per_class(classes, cells)
     averages = _averages(per_class, ratio(totals["correct"], labelled))
     confused = sorted((cell for cell in judged if cell[0] != cell[1]), key=lambda cell: -cell[2])
     confusion = None
@@ -33,10 +36,12 @@ def metrics(manifest: Manifest, counts: Counts) -> dict[str, Any]:
         confusion = [[0] * len(classes) for _ in classes]
         for true, predicted, rows in judged:
             confusion[true][predicted] = rows
-    named = [{"k": k, "weights": weights} for k, weights in spec.variants]
-    for variant, pair in zip(named, spec.variants, strict=True):
-        variant["column"] = variant_column(*pair) if len(named) > 1 else "prediction"
-    named = named or [{"solver": spec.solver, "column": "prediction"}]
+    named = [
+        settings | {"column": column}
+        for settings, column in zip(
+            kind_of(spec).variants(spec), variant_columns(spec), strict=True
+        )
+    ]
     return {
         **_accuracy(totals["correct"], labelled),
         "labelled": labelled,
@@ -58,10 +63,10 @@ def metrics(manifest: Manifest, counts: Counts) -> dict[str, Any]:
                 | _accuracy(right, judged)
                 for value, (rows, judged, right) in sorted(values.items())
             ]
-            for name, values in zip(manifest.test.layout.slices, counts.slices, strict=True)
+            for name, values in zip(job.plan.test_layout.slices, counts.slices, strict=True)
         },
         "classes": classes,
-        "unseen_labels": manifest.test.unseen,
+        "unseen_labels": results.facts.unseen,
         "per_class": per_class,
         "confusion": confusion,
         "confused_pairs": [
@@ -85,7 +90,7 @@ def _subset(totals: dict[str, int], name: str) -> dict[str, Any]:
     }
 
 
-def _per_class(manifest: Manifest, cells: list[tuple[int, int, int]]) -> list[dict[str, Any]]:
+def _per_class(classes: list[Label], cells: list[tuple[int, int, int]]) -> list[dict[str, Any]]:
     support, claimed, predicted, correct = (Counter[int]() for _ in range(4))
     for true, guess, rows in cells:
         support[true] += rows
@@ -102,7 +107,7 @@ def _per_class(manifest: Manifest, cells: list[tuple[int, int, int]]) -> list[di
             "recall": ratio(correct[index], support[index]),
             "f1": ratio(2 * correct[index], support[index] + claimed[index]),
         }
-        for index, label in enumerate(manifest.classes)
+        for index, label in enumerate(classes)
     ]
 
 

@@ -1,28 +1,22 @@
 """Softmax weights: as stored, and as the `.npz` that users bring and take away."""
 
-import io
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
-import msgspec
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
 from shardscore.jobs.labels import LabelBook, in_order
-from shardscore.jobs.manifest import Model
-from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.manifest import Model, model_path
 from shardscore.storage.columns import single_chunk, to_arrow, to_numpy
-from shardscore.storage.readers.files import InputFile, list_files
-from shardscore.storage.readers.formats.tensors import labels_from, npz_names, open_array
+from shardscore.storage.readers import labels_from, read_npz
 from shardscore.storage.readers.source import LARGEST_VALUE
 from shardscore.storage.schema import Labels, Layout
 from shardscore.storage.shards import read_table, write_table
 from shardscore.storage.store import Store
-from shardscore.workers.models.softmax.recipe import Recipe
 
 _PARTS = ("weights", "bias", "fingerprints")
 
@@ -36,19 +30,6 @@ class Weights:
     fingerprints: Array
     """Of the training rows, sorted; empty if they are not known."""
     training: dict[str, Any]
-
-
-def fitted_path(model: Model, spec: JobSpec) -> str:
-    """Named for all that decides the weights, so that a second job reuses them."""
-    return _path(msgspec.json.encode((model.training, model.validation, recipe_of(spec).key())))
-
-
-def recipe_of(spec: JobSpec) -> Recipe:
-    return Recipe(**{name: getattr(spec, name) for name in Recipe.__struct_fields__})
-
-
-def _path(content: bytes) -> str:
-    return f"models/{xxhash.xxh3_128_hexdigest(content)}.parquet"
 
 
 def write_weights(store: Store, path: str, weights: Weights) -> None:
@@ -66,20 +47,16 @@ def read_weights(store: Store, path: str) -> Weights:
     return Weights(weights.reshape(-1, len(bias)), bias, prints, training)
 
 
-def export_npz(weights: Weights, model: Model) -> bytes:
+def export_npz(weights: Weights, model: Model, file: BinaryIO) -> None:
     arrays: dict[str, Any] = {"classes": np.array(model.classes.values)}
     if model.layout.named:
         arrays["feature_names"] = np.array([name for name, _ in model.layout.features])
         arrays["feature_widths"] = np.array([width for _, width in model.layout.features])
-    content = io.BytesIO()
-    np.savez(content, weights=weights.weights, bias=weights.bias, **arrays)
-    return content.getvalue()
+    np.savez(file, weights=weights.weights, bias=weights.bias, **arrays)
 
 
 def import_npz(job: Job, path: str) -> Model:
-    listing = list_files(path)
-    with listing.fetch(listing.paths[0]) as file:
-        arrays = _read_arrays(file)
+    arrays = {name.lower().rstrip("_"): array for name, array in read_npz(path).items()}
     weights, bias = _oriented(arrays, path)
     book = LabelBook(path)
     given = labels_from(arrays.get("classes", np.arange(len(bias))), f"classes in {path}")
@@ -96,20 +73,10 @@ def import_npz(job: Job, path: str) -> Model:
             raise InputError(f"feature_names in {path} must name its {len(weights)} features.")
         layout = Layout(features=list(zip(map(str, names.flat), map(int, widths), strict=True)))
     weights, bias = np.ascontiguousarray(weights[:, order]), bias[order]
-    stored = _path(f"{len(bias)}".encode() + weights.tobytes() + bias.tobytes())
+    stored = model_path(f"{len(bias)}".encode() + weights.tobytes() + bias.tobytes())
     job.pin(stored)
     write_weights(job.store, stored, Weights(weights, bias, np.empty(0, np.uint64), {}))
-    return Model(layout=layout, classes=Labels(found.type, classes), weights_path=stored)
-
-
-def _read_arrays(file: InputFile) -> dict[str, Array]:
-    if not file.is_npz():
-        raise InputError(f"{file.name} is not an .npz file. Save the model with numpy.savez.")
-    arrays = {}
-    for name in npz_names(file):
-        with open_array(file, name) as array:
-            arrays[name.lower().rstrip("_")] = array.whole()
-    return arrays
+    return Model(layout=layout, classes=Labels(found.type, classes), files=[stored])
 
 
 def _oriented(arrays: dict[str, Array], path: str) -> tuple[Array, Array]:

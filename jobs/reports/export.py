@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from shardscore.errors import InputError, ShardscoreError
 from shardscore.jobs.job import PREDICTIONS, REJECTED, REPORT, Job
-from shardscore.jobs.kinds.weights import export_npz, read_weights
+from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.reports.page import history_page, report_page, stored_page
 from shardscore.jobs.results.outputs import LIST_COLUMNS
 from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
@@ -50,13 +50,13 @@ def export(
             with suppress(shutil.SameFileError):
                 shutil.copyfile(job.output(name), folder / name)
         (folder / "report.html").write_text(stored_page(job, report), "utf-8")
-        if path := job.manifest.model.weights_path:
-            (folder / "model.npz").write_bytes(
-                export_npz(read_weights(job.store, path), job.manifest.model)
-            )
+        further = kind_of(job.spec).exports(job)
+        for name, write in further.items():
+            with open(folder / name, "wb") as file:
+                write(file)
         if csv:
-            _write_csv(folder / PREDICTIONS, folder / "predictions.csv", job.manifest.classes)
-        for name, written in (("model.npz", path), ("predictions.csv", csv)):
+            _write_csv(folder / PREDICTIONS, folder / "predictions.csv", report["classes"])
+        for name, written in (("model.npz", "model.npz" in further), ("predictions.csv", csv)):
             if not written and (folder / name).exists():
                 log.warning("%s is not from this job.", folder / name)
         if tensorboard:

@@ -69,7 +69,7 @@ def report_page(job: Job, report: dict[str, Any]) -> str:
             heat_map=heat_map(report["confusion"]) if many else None,
             mistakes=mistakes,
             grid=grid,
-            command=_command(job.manifest.spec),
+            command=_command(job.plan.setup.spec),
         )
     )
 

@@ -2,9 +2,7 @@
 
 import base64
 import io
-import math
-from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,14 +10,14 @@ from PIL import Image
 
 from shardscore.array_type import Array
 from shardscore.jobs.job import Job
+from shardscore.jobs.kinds.stored import TrainingRows, load_rows
 from shardscore.jobs.reports.charts import BAD, Axis, Chart
-from shardscore.jobs.results.shard_result import prediction_column, true_classes
-from shardscore.storage.arrays import map_array
+from shardscore.jobs.results.facts import Results
+from shardscore.jobs.results.samples import PICTURES, POINTS, drawable_shape, thinned
+from shardscore.jobs.results.shard_result import prediction_column, read_result
 from shardscore.storage.columns import to_numpy
-from shardscore.storage.shards import read_shard, read_table
 
-_THUMBNAIL, _GRID = 64, 24
-_TRAINING_POINTS, _TEST_POINTS = 1500, 400
+_TRAINING_POINTS = 1500
 
 
 def png(image: Image.Image) -> str:
@@ -39,94 +37,85 @@ def heat_map(confusion: list[list[int]]) -> str:
 
 
 class Rows:
-    """A job's stored rows, read as they are needed."""
+    """The rows that a job's results kept for the page, and the training rows near them."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._manifest = job, job.manifest
-        self._shard = lru_cache(maxsize=2)(self._read_shard)
-        self._shape = self._picture_shape()
-        self._training = self._labels = self._positions = None
-        stored = self._manifest.model.training
-        if stored and (self._shape or self._manifest.model.layout.width == 2):
-            self._training, self._labels = (
-                map_array(job.store, a) for a in (stored.features, stored.labels)
-            )
-            self._positions = map_array(job.store, stored.positions) if stored.positions else None
+        self._job, self._results = job, Results(job)
+        self._result = lru_cache(maxsize=2)(partial(read_result, job))
+        self._layout = job.plan.setup.model.layout
+        self._shape = drawable_shape(job.plan.test_layout, self._layout)
+        self._is_picture = self._shape not in (None, (2,)) and self._shows_pictures()
+        self._training = self._labels = None
+        stored = job.model.training
+        drawn = self._is_picture or self._shape == (2,)
+        if stored and drawn and not job.spec.encoder:
+            self._training, self._labels = load_rows(job, stored)
 
-    def _read_shard(self, index: int) -> tuple[Array, Any]:
-        return read_shard(self._job.store, self._job.shard_path(self._manifest.test.attempt, index))
+    def _shows_pictures(self) -> bool:
+        """Rows of no stated shape do if their values look like a square picture's pixels."""
+        if (samples := self._result(0).summary.rows.samples) is None:
+            return False
+        if self._job.plan.test_layout.image_shape or self._layout.image_shape:
+            return True
+        grids = samples.values().astype(np.float64)
+        if not 0 <= grids.min() < grids.max() <= 255:
+            return False
+        shifts = (1, grids.shape[1] // 2)
+        near, far = (np.abs(grids - np.roll(grids, by, axis=1)).mean() for by in shifts)
+        return bool(near < 0.85 * far)
 
-    def _picture_shape(self) -> tuple[int, ...] | None:
-        """The stated shape, or a square if the values look like one's pixels."""
-        layouts = self._manifest.test.layout, self._manifest.model.layout
-        width = layouts[0].width
-        for shape in (layout.image_shape for layout in layouts):
-            if shape and math.prod(shape) == width and len(shape) <= 3:
-                return tuple(shape) if len(shape) == 2 or {shape[0], shape[2]} & {1, 3, 4} else None
-        if (side := math.isqrt(width)) < 8 or side * side != width:
-            return None
-        some = self._shard(0)[0][:200].astype(np.float64)
-        if not 0 <= some.min() < some.max() <= 255:
-            return None
-        grids = some.reshape(-1, side, side)
-        near, far = (np.abs(grids - np.roll(grids, by, axis=1)).mean() for by in (1, side // 2))
-        return (side, side) if near < 0.85 * far else None
-
-    def _picture(self, values: Array) -> str | None:
-        if self._shape is None:
-            return None
-        pixels = values.reshape(self._shape).astype(np.float64)
+    def _picture(self, values: Array) -> str:
+        pixels = values.astype(np.float64)
         if pixels.ndim == 3:
-            pixels = pixels if pixels.shape[2] in (1, 3, 4) else pixels.transpose(1, 2, 0)
             pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., :3]
         pixels = (pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))
-        image = Image.fromarray(pixels.astype(np.uint8))
-        image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-        return png(image)
+        return png(Image.fromarray(pixels.astype(np.uint8)))
 
     def illustrate(self, mistakes: list[dict[str, Any]]) -> None:
         """Add a `picture` to each mistake and to each of its neighbours."""
-        for mistake in sorted(mistakes if self._shape else (), key=lambda entry: entry["shard"]):
-            features, table = self._shard(mistake["shard"])
-            place = np.searchsorted(to_numpy(table["row"]), mistake["row"])
-            mistake["picture"] = self._picture(features[place])
+        if not self._is_picture or self._shape is None:
+            return
+        positions = TrainingRows(self._job).positions
+        for mistake in sorted(mistakes, key=lambda entry: entry["shard"]):
+            samples = self._result(mistake["shard"]).summary.rows.samples
+            if samples and mistake["row"] in samples.rows:
+                place = samples.rows.index(mistake["row"])
+                mistake["picture"] = self._picture(samples.values()[place])
+            if self._training is None:
+                continue
             for neighbour in mistake["neighbours"]:
-                place = neighbour["row"]
-                if self._positions is not None:
-                    place = np.searchsorted(self._positions, place)
-                if self._training is not None:
-                    neighbour["picture"] = self._picture(self._training[place])
+                row = neighbour["row"]
+                place = row if positions is None else np.searchsorted(positions, row)
+                neighbour["picture"] = self._picture(thinned(self._training[place], self._shape)[0])
 
-    def _scored(self, most: int) -> Iterator[tuple[Array, int, int]]:
-        """The features, true class and predicted class of rows from across the test set."""
-        shards = self._manifest.test.shards
-        count = min(shards, max(3, most * shards // self._manifest.test.rows))
-        for index in np.linspace(0, shards - 1, count, dtype=int).tolist():
-            features, result = (
-                self._shard(index)[0],
-                read_table(self._job.store, self._job.result_path(index))[0],
-            )
-            truth, guesses = (
-                true_classes(self._manifest, result),
-                to_numpy(result[prediction_column(0)]),
-            )
-            rows = np.arange(len(result))
-            if "reason" in result.column_names:
-                rows = rows[to_numpy(result["reason"].is_null())]
-            for row in rows[:: max(1, len(rows) * count // most)][: -(-most // count)]:
-                yield features[row], int(truth[row]), int(guesses[row])
+    def _scored(self, most: int) -> list[tuple[Array, int, int]]:
+        """The values, true class and predicted class of rows from across the test set."""
+        shards, found = self._job.shard_count(), []
+        for index in np.linspace(0, shards - 1, min(shards, PICTURES), dtype=int).tolist():
+            result = self._result(index)
+            if (samples := result.summary.rows.samples) is None:
+                continue
+            table, truth = result.table, self._results.true_classes(result)
+            guesses = to_numpy(table[prediction_column(0)])
+            places = np.searchsorted(to_numpy(table["row"]), samples.rows[: samples.spread])
+            for values, place in zip(samples.values(), places.tolist(), strict=False):
+                if "reason" not in table.column_names or not table["reason"][place].is_valid:
+                    found.append((values, int(truth[place]), int(guesses[place])))
+        return (
+            [found[at * len(found) // most] for at in range(most)] if len(found) > most else found
+        )
 
     def grid(self) -> list[dict[str, Any]]:
-        names = [*self._manifest.classes, None]
+        names = [*self._results.classes, None]
         return [
             {"picture": self._picture(row), "label": names[true], "prediction": names[guess]}
             | {"wrong": true not in (-1, guess)}
-            for row, true, guess in (self._scored(_GRID) if self._shape else ())
+            for row, true, guess in (self._scored(PICTURES) if self._is_picture else ())
         ]
 
     def scatter(self) -> Chart | None:
-        layout, classes = self._manifest.model.layout, self._manifest.classes
-        if layout.width != 2:
+        layout, classes = self._layout, self._results.classes
+        if self._shape != (2,):
             return None
         known = []
         if self._training is not None and self._labels is not None:
@@ -134,7 +123,7 @@ class Rows:
             known = list(
                 zip(self._training[::step].tolist(), self._labels[::step].tolist(), strict=True)
             )
-        tested = [(row.tolist(), true, guess) for row, true, guess in self._scored(_TEST_POINTS)]
+        tested = [(row.tolist(), true, guess) for row, true, guess in self._scored(POINTS)]
         if not (points := [entry[0] for entry in (*known, *tested)]):
             return None
         titles = [name for name, _ in layout.features] if len(layout.features) == 2 else ["", ""]

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.reports.text import counted, interval, listed, percent, printable, table
+from shardscore.jobs.spec import JobSpec
 
 
 @dataclass(frozen=True)
@@ -98,20 +100,9 @@ def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _model(report: dict[str, Any]) -> str:
-    options, training = report["options"], report.get("training", {})
-    if report["model"] == "knn":
-        words = [f"KNN, k={options['k'][0]}", options["metric"], f"{options['weights'][0]} weights"]
-    elif training["objective"] is None:
-        words = ["softmax, weights from a file"]
-    else:
-        detail = (
-            f"C={training['c']:g}" if "c" in training else counted(len(training["epochs"]), "epoch")
-        )
-        words = ["softmax", training["solver"], detail, f"objective {training['objective']:.5f}"]
-        words += [] if training.get("converged", True) else ["stopped before converging"]
-    return ", ".join(
-        words + ([] if options["scale"] == "none" else [f"{options['scale']} scaling"])
-    )
+    scale = report["options"]["scale"]
+    words = kind_of(JobSpec(model=report["model"])).describe(report)
+    return ", ".join(words + ([] if scale == "none" else [f"{scale} scaling"]))
 
 
 def _read(read: dict[str, Any]) -> str:

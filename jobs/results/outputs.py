@@ -3,70 +3,104 @@
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-import numpy as np
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from shardscore.array_type import Array
 from shardscore.jobs.job import Job
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds.stored import TrainingRows
+from shardscore.jobs.manifest import ShardNotes, TestFacts
 from shardscore.jobs.results.shard_result import prediction_column
-from shardscore.jobs.submit.sharding import id_column
-from shardscore.storage.arrays import map_array
+from shardscore.jobs.shard import cast_ids, id_column
+from shardscore.jobs.spec import JobSpec
 from shardscore.storage.columns import label_column, single_chunk, to_arrow, to_numpy
+from shardscore.storage.schema import Labels
 
 _GROUP_BYTES = 2**24
 LIST_COLUMNS = ("probabilities", "neighbours", "distances")
-_OWN_NAMES = ("row", "label", "prediction", "confidence", "tied", "reason", *LIST_COLUMNS)
+_PASSED_ON = ("confidence", "tied", "label_probability", "fold")
+_OWN_NAMES = ("row", "label", "prediction", "reason", *_PASSED_ON, *LIST_COLUMNS)
 
 
-def variant_column(k: int, weights: str) -> str:
-    return f"prediction_k{k}_{weights}"
+def variant_columns(spec: JobSpec) -> list[str]:
+    """The column of each variant's predictions. A sweep's are named as `prediction_k5_uniform`."""
+    variants = kind_of(spec).variants(spec)
+    if len(variants) == 1:
+        return ["prediction"]
+    return [
+        "_".join(["prediction", *(v if isinstance(v, str) else f"{k}{v}" for k, v in one.items())])
+        for one in variants
+    ]
 
 
 class Outputs:
     """Turns results, which hold class indexes, into the tables that users get."""
 
-    def __init__(self, job: Job) -> None:
-        manifest = self._manifest = job.manifest
-        self._classes = label_column(manifest.model.classes)
-        self._labels = None if manifest.test.labels is None else label_column(manifest.test.labels)
-        self._ids = pa.ipc.read_schema(pa.py_buffer(manifest.test.id_schema))
-        training = manifest.model.training
-        stored = training.positions if training and manifest.spec.neighbours else None
-        self._positions = map_array(job.store, stored) if stored else None
+    def __init__(self, job: Job, facts: TestFacts) -> None:
+        self._job, self._facts = job, facts
+        self._classes = label_column(job.model.classes)
+        self._variants = variant_columns(job.spec)
+        self._ids = pa.ipc.read_schema(pa.py_buffer(facts.id_schema))
+        self._training = TrainingRows(job)
 
     def identity(self, result: pa.Table) -> dict[str, pa.Array]:
         columns = {"row": result["row"]}
         for index, field in enumerate(self._ids):
             name = field.name
-            while name in _OWN_NAMES or name in columns or name.startswith("prediction_k"):
+            while name in _OWN_NAMES or name in columns or name in self._variants:
                 name = f"input_{name}"
-            columns[name] = result[id_column(index)].cast(field.type)
+            columns[name] = cast_ids(result[id_column(index)], field.type, field.name)
         return columns
 
-    def predictions(self, result: pa.Table) -> pa.Table:
-        columns, variants = self.identity(result), self._manifest.spec.variants
-        if self._labels is not None:
-            codes = single_chunk(result["label"])
-            if (absent := to_numpy(codes) < 0).any():
-                codes = pc.if_else(to_arrow(absent), pa.nulls(len(codes), codes.type), codes)
-            columns["label"] = self._labels.take(codes)
-        columns["prediction"] = self._classes.take(result[prediction_column(0)])
-        columns |= {"confidence": result["confidence"], "tied": result["tied"]}
-        for index, variant in enumerate(variants if len(variants) > 1 else ()):
-            columns[variant_column(*variant)] = self._classes.take(result[prediction_column(index)])
+    def scored(self, result: pa.Table, notes: ShardNotes) -> pa.Table:
+        columns, present = self.identity(result), self._facts.columns
+        if prediction_column(0) in present:
+            columns |= self._predictions(result, notes)
         for name in LIST_COLUMNS:
-            if name in result.column_names:
+            if name in present:
                 columns[name] = result[name]
         if "neighbours" in columns:
             cells = single_chunk(columns["neighbours"])
-            rows = to_numpy(cells.flatten()).reshape(-1, cells.type.list_size)
-            rows = rows.astype(np.int64) if self._positions is None else self._positions[rows]
+            places = to_numpy(cells.flatten()).reshape(-1, cells.type.list_size)
+            rows = self._training.row_numbers(places)
             columns["neighbours"] = to_arrow(rows)
-        return pa.table(columns)
+            for name, ids in self._training.ids(rows.reshape(-1)).items():
+                lists = pa.FixedSizeListArray.from_arrays(ids, cells.type.list_size)
+                columns[f"neighbours_{name}"] = lists
+        table = pa.table(columns)
+        if "probabilities" in columns:
+            names = {"classes": msgspec.json.encode(self._job.model.classes.values)}
+            at = table.schema.get_field_index("probabilities")
+            field = table.field(at).with_metadata(names)
+            table = table.set_column(at, field, table[at]).replace_schema_metadata(names)
+        return table
+
+    def _predictions(self, result: pa.Table, notes: ShardNotes) -> dict[str, pa.Array]:
+        columns, label_type = {}, self._facts.label_type
+        unlabelled = to_numpy(result["label"]) < 0
+        if label_type is not None:
+            labels = label_column(Labels(label_type, notes.labels.values if notes.labels else []))
+            columns["label"] = labels.take(_null_where(unlabelled, result["label"]))
+        columns["prediction"] = self._classes.take(result[prediction_column(0)])
+        columns |= {name: result[name] for name in _PASSED_ON if name in self._facts.columns}
+        if (shares := columns.pop("label_probability", None)) is not None and label_type:
+            columns["label_probability"] = _null_where(unlabelled, shares)
+        for index, name in enumerate(self._variants if len(self._variants) > 1 else ()):
+            columns[name] = self._classes.take(result[prediction_column(index)])
+        return columns
 
     def rejected(self, result: pa.Table) -> pa.Table:
         return pa.table(self.identity(result) | {"reason": result["reason"]})
+
+
+def _null_where(mask: Array, column: pa.ChunkedArray) -> pa.Array:
+    values = single_chunk(column)
+    if not mask.any():
+        return values
+    return pc.if_else(to_arrow(mask), pa.nulls(len(values), values.type), values)
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

@@ -1,8 +1,6 @@
 """A shard's result: one row for each of the shard's rows, scored or rejected, and their counts."""
 
-import time
-from collections import Counter
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,14 +9,15 @@ import pyarrow.compute as pc
 
 from shardscore.array_type import Array
 from shardscore.errors import DamagedFileError
-from shardscore.jobs.evaluate.counts import Counts, count_scores
+from shardscore.jobs import upgrade
+from shardscore.jobs.evaluate.counts import Counts
 from shardscore.jobs.job import Job
-from shardscore.jobs.manifest import Manifest
-from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
-from shardscore.storage.records import damaged
-from shardscore.storage.shards import read_shard, read_table, write_table
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.prediction import Predictor
+from shardscore.jobs.manifest import ShardNotes, ValueRange
+from shardscore.jobs.results.samples import Samples
+from shardscore.jobs.step import Action, Step
+from shardscore.storage.columns import single_chunk, texts, to_numpy
+from shardscore.storage.schema import Label
+from shardscore.storage.shards import read_table, write_table
 
 
 class Worker(msgspec.Struct, frozen=True):
@@ -27,96 +26,70 @@ class Worker(msgspec.Struct, frozen=True):
     engine: str
 
 
-class Summary(msgspec.Struct):
+class RowsSeen(msgspec.Struct, frozen=True):
+    """What is kept of a shard's features, since the shard itself may not be."""
+
+    features_hash: int
+    labels_hash: int
+    """Both add up over the shards, modulo 2**64, to the same sum in any grouping."""
+    value_range: ValueRange | None = None
+    samples: Samples | None = None
+
+
+class Summary(msgspec.Struct, kw_only=True):
     worker: Worker
     started: float
     finished: float
+    notes: ShardNotes
+    truth: list[int]
+    """The class of each of the shard's labels. Those past the model's classes are in `unseen`."""
+    unseen: list[Label]
     counts: Counts
+    """Its classes are numbered as in `truth`."""
+    rows: RowsSeen
 
 
-def prediction_column(variant: int) -> str:
-    return f"prediction_{variant}"
+class ShardResult(NamedTuple):
+    table: pa.Table
+    summary: Summary
 
-
-def true_classes(manifest: Manifest, table: pa.Table) -> Array:
-    """Each row's class index, or -1 if it has no label."""
-    return np.array([*manifest.test.truth, -1], np.int32).take(to_numpy(table["label"]))
-
-
-def score_shard(
-    job: Job, index: int, predictor: Predictor, resources: Resources, by: Worker
-) -> int:
-    """Score a shard, store its result, and return its row count."""
-    from shardscore.workers.models.decision import decide
-
-    manifest, started = job.manifest, time.time()
-    path = job.shard_path(manifest.test.attempt, index)
-    try:
-        features, table = read_shard(job.store, path)
-    except FileNotFoundError:
-        raise damaged(job.store, path, "missing") from None
-    truth, good = true_classes(manifest, table), np.arange(len(table))
-    reasons: list[str | None] = []
-    if "reason" in table.column_names:
-        reasons, good = table["reason"].to_pylist(), good[to_numpy(table["reason"].is_null())]
-        features, table = features[good], table.drop_columns("reason")
-    prediction = predictor.predict(features, to_numpy(table["row"])[good])
-    assert prediction.scores
-    spec, classes = manifest.spec, len(manifest.model.classes.values)
-    decision = decide(
-        prediction.scores, truth[good], classes, resources, probabilities=spec.probabilities
-    )
-    scores = decision._asdict() | prediction.columns
-    scores["prediction_0"] = scores.pop("prediction")
-    if not spec.probabilities:
-        del scores["probabilities"]
-    if prediction.rejected:
-        reasons = reasons or [None] * len(table)
-        for place, reason in prediction.rejected.items():
-            reasons[good[place]] = reason
-        good = np.delete(good, list(prediction.rejected))
-        scores = {k: np.delete(v, list(prediction.rejected), axis=0) for k, v in scores.items()}
-    kept = ("prediction_", "confidence", "tied", "probabilities")
-    kept_too = ("neighbours", "distances") if spec.neighbours else ()
-    outputs = {name: v for name, v in scores.items() if name.startswith((*kept, *kept_too))}
-    if len(good) == len(table):
-        counts = count_scores(manifest, index, table, truth, scores)
-    else:
-        counts = count_scores(manifest, index, table.take(to_arrow(good)), truth[good], scores)
-        counts.reasons = dict(Counter(filter(None, reasons)))
-        spread = {
-            name: np.zeros((len(table), *v.shape[1:]), v.dtype) for name, v in outputs.items()
-        }
-        for name, values in outputs.items():
-            spread[name][good] = values
-        outputs, table = spread, table.append_column("reason", texts(reasons))
-    for name, values in outputs.items():
-        table = table.append_column(name, to_arrow(values))
-    write_table(job.store, job.result_path(index), table, Summary(by, started, time.time(), counts))
-    return len(table)
+    def true_classes(self) -> Array:
+        """Each row's class index as `summary.truth` numbers them, or -1 if it has no label."""
+        return np.array([*self.summary.truth, -1], np.int32).take(to_numpy(self.table["label"]))
 
 
 class LostResultError(DamagedFileError):
     """A result is missing or damaged. Its shard can be scored again."""
 
 
-def read_results(job: Job) -> Iterator[tuple[pa.Table, Summary]]:
-    """Each shard's result, in input order."""
-    for index in range(job.manifest.test.shards):
-        try:
-            table, about = read_table(job.store, job.result_path(index))
-        except (DamagedFileError, FileNotFoundError):
-            error = damaged(job.store, job.result_path(index))
-            raise LostResultError(f"{error} `shardscore resume {job.id}` mends it.") from None
-        yield table, msgspec.convert(about, Summary, str_keys=True)
+def prediction_column(variant: int) -> str:
+    return f"prediction_{variant}"
+
+
+def result_path(job: Job, index: int) -> str:
+    return job.product(Step(Action.SCORE, index))
+
+
+def write_result(job: Job, index: int, result: ShardResult) -> None:
+    write_table(job.store, result_path(job, index), *result)
+
+
+def read_result(job: Job, index: int, columns: list[str] | None = None) -> ShardResult:
+    try:
+        table, about = read_table(job.store, result_path(job, index), columns)
+    except (DamagedFileError, FileNotFoundError):
+        error = job.store.damaged(result_path(job, index))
+        raise LostResultError(f"{error} `shardscore resume {job.id}` mends it.") from None
+    fields = upgrade.summary(job, index, about)
+    return ShardResult(table, msgspec.convert(fields, Summary, str_keys=True))
 
 
 def discard_damaged_results(job: Job) -> None:
     for index in job.done_shards():
         try:
-            read_table(job.store, job.result_path(index), [])
+            read_table(job.store, result_path(job, index), [])
         except (DamagedFileError, FileNotFoundError):
-            job.store.delete(job.result_path(index))
+            job.store.delete(result_path(job, index))
 
 
 def split_rejected(table: pa.Table) -> tuple[pa.Table, pa.Table]:

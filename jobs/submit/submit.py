@@ -1,175 +1,185 @@
-"""Submitting: check the input, store the model's data once, shard, and write the manifest."""
+"""Submitting: check the options, store the model's data, write the plan, then feed the shards."""
 
 import os
+import secrets
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
 
-from shardscore.errors import InputError, JobFailedError
-from shardscore.jobs.job import Job, new_job_id
-from shardscore.jobs.kinds.weights import fitted_path, import_npz
-from shardscore.jobs.manifest import Manifest, Model
-from shardscore.jobs.spec import (
-    DATA_OPTIONS,
-    MODEL_OPTIONS,
-    JobSpec,
-    Options,
-    clean_options,
-    flag,
-    make_spec,
-    with_absolute_paths,
-)
-from shardscore.jobs.submit.sharding import shard_test_set
-from shardscore.jobs.submit.training import store_training
-from shardscore.storage.readers import Request, Source, open_source
-from shardscore.storage.readers.doubts import ask
+from shardscore.errors import StoreError
+from shardscore.jobs.job import Job, new_job_id, stopping_on_error
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds.host import Host
+from shardscore.jobs.manifest import InputAccount, Plan, Setup
+from shardscore.jobs.spec import DATA_OPTIONS, Options
+from shardscore.jobs.submit.feed import Feed, OnStep, input_version
+from shardscore.jobs.submit.resolve import resolve as resolve
+from shardscore.jobs.submit.submission import Submission
 from shardscore.storage.records import write_record
-from shardscore.storage.schema import Layout
 from shardscore.storage.store import Store
 from shardscore.version import VERSION
+from shardscore.workers.compute import machine
+from shardscore.workers.compute.resources import Resources
 
-_FIT_OPTIONS = ("solver", "c", "epochs", "batch_size", "learning_rate", "tolerance")
+
+class _SubmittedByRivalError(StoreError):
+    """Another process is submitting the same scheduled job, or has done so."""
 
 
 def submit(
-    store: Store, given: Mapping[str, Any], *, runs_it: bool, job_id: str | None = None
+    store: Store,
+    given: Mapping[str, Any],
+    *,
+    runs_it: bool = False,
+    job_id: str | None = None,
+    workers: int = 1,
+    on_step: OnStep = lambda job, step: None,
+    allowed_python: Collection[str] = (),
 ) -> Job:
-    """Make a job from options whose data may be paths or objects.
+    """Make a job for the cluster, from options whose data may be paths or objects.
 
-    The manifest is written last and first writer wins, so a job either is whole or does not exist.
-    Unless this process `runs_it`, the job joins the cluster's index.
+    A schedule gives the `job_id`, and may call again if an earlier call died midway.
+    """
+    job = Job(store, job_id or new_job_id())
+    with (
+        suppress(_SubmittedByRivalError),
+        planned(
+            job,
+            given,
+            runs_it=runs_it,
+            scheduled=job_id is not None,
+            workers=workers,
+            host=cpu_host(allowed_python),
+        ) as feed,
+    ):
+        for step in job.steps_before_scoring():
+            on_step(job, step)
+        feed.store_shards(on_step)
+        return job
+    return Job(store, job.id)
+
+
+@contextmanager
+def planned(
+    job: Job,
+    given: Mapping[str, Any],
+    *,
+    runs_it: bool,
+    scheduled: bool = False,
+    workers: int = 1,
+    host: Host,
+) -> Iterator[Feed]:
+    """Write a job's plan, and own the job while the caller feeds it its shards.
+
+    Unless this process `runs_it`, the job joins the cluster's index. An error before the plan is
+    written leaves no job; one after it leaves a job that has failed.
     """
     started = time.time()
-    data = {name: given.get(name) for name in DATA_OPTIONS}
-    spec, earlier = resolve(store, {**given, **{k: _describe(v) for k, v in data.items()}})
-    job = Job(store, job_id or new_job_id())
-    try:
-        model, test = _prepare(job, spec, earlier, data, runs_it=runs_it)
-        assert test
-        shards = shard_test_set(job, test, spec, model)
-    except BaseException:
-        if job_id is None:  # A scheduled job's folder may be shared with a rival submitter.
-            store.delete_folder(job.folder)
-        raise
-    if not runs_it:
-        job.activate()
-    manifest = Manifest(
-        version=VERSION, started=started, submitted=time.time(), spec=spec, model=model, test=shards
-    )
-    write_record(store, job.path("manifest.json"), manifest)
-    return job
+    submission = _submission(job, given, host, scheduled=scheduled)
+    if scheduled:
+        _discard_dead_attempt(Job(job.store, job.id))
+    with job.owned(runs_it=runs_it):
+        try:
+            plan, feed = _make_plan(submission, started, workers, scheduled=scheduled)
+            if not runs_it:
+                job.activate()
+            if not write_record(job.store, job.manifest_path, plan):
+                raise _SubmittedByRivalError
+        except BaseException:
+            if not scheduled:  # A scheduled job's folder may be shared with a rival submitter.
+                with suppress(StoreError):
+                    job.deactivate()
+                    job.store.delete_folder(job.folder)
+            raise
+        with stopping_on_error(job):
+            yield feed
 
 
-def rehearse(store: Store, options: Options, *, with_test: bool) -> None:
+def rehearse(
+    store: Store, options: Options, *, with_test: bool, allowed_python: Collection[str] = ()
+) -> None:
     """Raise what `submit` would for the model's data and, if asked, for the test set's columns."""
-    spec, earlier = resolve(store, options)
-    data = {name: options.get(name) for name in DATA_OPTIONS} | (
-        {} if with_test else {"test": None}
-    )
     job = Job(store, new_job_id())
-    try:
-        _prepare(job, spec, earlier, data, runs_it=False)
-    finally:
-        store.delete_folder(job.folder)
+    submission = _submission(job, options, cpu_host(allowed_python), scheduled=False)
+    if not with_test:
+        submission.data = {**submission.data, "test": None}
+    with job.owned(runs_it=False):
+        try:
+            kind_of(submission.spec).submit(submission)
+        finally:
+            store.delete_folder(job.folder)
 
 
-def _prepare(
-    job: Job, spec: JobSpec, earlier: Job | None, data: dict[str, Any], *, runs_it: bool
-) -> tuple[Model, Source | None]:
-    """Store the model's data and open the test set, finding the cheap mistakes first."""
-
-    def open_test(like: Layout) -> Source | None:
-        return None if data["test"] is None else _open(spec, data, "test", like)
-
-    if spec.model_from is None:
-        train = _open(spec, data, "train", None)
-        test = open_test(train.layout)
-        ask([*train.doubts, *(test.doubts if test else ())])
-        job.own(runs_it=runs_it)
-        model = store_training(job, train, spec)
-    else:
-        job.own(runs_it=runs_it)
-        model = _borrow(job, earlier) if earlier else import_npz(job, spec.model_from)
-        test = open_test(model.layout)
-        ask(test.doubts if test else ())
-    if spec.model == "softmax" and model.weights_path is None:
-        model = msgspec.structs.replace(model, weights_path=fitted_path(model, spec))
-        job.pin(fitted_path(model, spec))
-    if spec.model == "knn" and model.training and max(spec.k) > model.training.count:
-        raise InputError(
-            f"--k is {max(spec.k)}, but the training set has only {model.training.count} rows. "
-            "Lower --k."
-        )
-    if spec.baseline:
-        job.pin(f"jobs/{spec.baseline}")
-    return model, test
+def cpu_host(allowed_python: Collection[str]) -> Host:
+    """For a submitter, which at most tries a model on a few rows."""
+    return Host(Resources(machine.threads(), machine.memory_bytes()), frozenset(allowed_python))
 
 
-def resolve(store: Store, given: Mapping[str, Any]) -> tuple[JobSpec, Job | None]:
-    """The spec that options make, and the earlier job whose model they borrow, if any."""
-    options, earlier = with_absolute_paths(clean_options(given), Path()), None
-    if baseline := options.get("baseline"):
-        options["baseline"] = _finished(store, baseline, "--baseline").id
-    if origin := options.get("model_from"):
-        inherited: Options = {"model": "softmax", "scale": "none"}
-        if not origin.endswith(".npz"):
-            earlier = _finished(store, origin, "--model-from")
-            names = (*MODEL_OPTIONS, *_FIT_OPTIONS)
-            inherited = {name: getattr(earlier.manifest.spec, name) for name in names}
-            inherited["scale"] = earlier.manifest.spec.scaling
-            options["model_from"] = earlier.id
-        fixed = ("model", "scale", *_FIT_OPTIONS) if inherited["model"] == "softmax" else ("model",)
-        for name in (*fixed, "train_rows", "validation_rows", "train_labels"):
-            if name in options and options[name] != inherited.get(name):
-                raise InputError(f"{flag(name)} cannot change the model of --model-from. Drop it.")
-        options = inherited | options
-    elif "model" not in options and (unused := options.keys() & _FIT_OPTIONS):
-        raise InputError(f"{flag(min(unused))} is for softmax. Add --model softmax, or drop it.")
-    return make_spec(options), earlier
+def _submission(job: Job, given: Mapping[str, Any], host: Host, *, scheduled: bool) -> Submission:
+    """A schedule's options were checked when it was added, so any that do nothing are dropped."""
+    data = {name: given.get(name) for name in DATA_OPTIONS}
+    described = {name: _describe(value) for name, value in data.items()}
+    spec, earlier = resolve(job.store, {**given, **described}, drop_unused=scheduled)
+    # A path is read by the absolute name that the plan keeps, so that it can be read again.
+    data |= {name: getattr(spec, name) for name in data if _is_path(data[name])}
+    return Submission(job, spec, data, host, earlier)
 
 
-def _finished(store: Store, name: str, option: str) -> Job:
-    job = Job.find(store, name)
-    try:
-        job.require_success()
-    except JobFailedError as error:
-        raise InputError(f"{option} needs a job that has succeeded. {error}") from None
-    return job
+def _is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
 
 
 def _describe(data: Any) -> str | None:
-    if data is None or isinstance(data, str | os.PathLike):
-        return None if data is None else str(os.fspath(data))
-    return f"memory://{type(data).__name__}"
+    if data is None:
+        return None
+    return str(os.fspath(data)) if _is_path(data) else f"memory://{type(data).__name__}"
 
 
-def _open(spec: JobSpec, data: dict[str, Any], role: str, like: Layout | None) -> Source:
-    label = spec.label or (like.label if like and like.named else None)
-    height, _, width = (spec.image_size or "").partition("x")
-    request = Request(
-        role=role,
-        label=label,
-        ids=spec.id,
-        features=spec.features,
-        slices=spec.slice,
-        decimal=spec.decimal,
-        encoding=spec.encoding,
-        like=like,
-        ignore=spec.ignore,
-        header=None if spec.header is None else spec.header == "yes",
-        accept=spec.accept,
-        image_size=(int(height), int(width)) if height else None,
+def _make_plan(
+    submission: Submission, started: float, workers: int, *, scheduled: bool
+) -> tuple[Plan, Feed]:
+    job, spec = submission.job, submission.spec
+    prepared = kind_of(spec).submit(submission)
+    assert prepared.test
+    if spec.baseline:
+        job.pin(f"jobs/{spec.baseline}")
+    setup, attempt = Setup(spec, prepared.model), secrets.token_hex(3)
+    feed = Feed(job, prepared.test, setup, workers)
+    from_memory = any(str(path).startswith("memory://") for path in spec.scored_data)
+    plan = Plan(
+        version=VERSION,
+        started=started,
+        setup=setup,
+        needs_preparing=prepared.needs_preparing,
+        shards_to_encode=prepared.shards_to_encode,
+        test_layout=prepared.test.layout,
+        test_request=msgspec.to_builtins(submission.test_request),
+        shard_rows=feed.shard_rows,
+        expected_rows=feed.expected_rows,
+        workers=feed.workers,
+        input_version=None if from_memory else input_version(prepared.test),
+        attempt=attempt,
+        workspace=f"attempt-{attempt}/" if scheduled else "",
     )
-    return open_source(data[role], data[f"{role}_labels"], request)
+    return plan, feed
 
 
-def _borrow(job: Job, earlier: Job) -> Model:
-    model = earlier.manifest.model
-    for path in model.paths:
-        job.pin(path)
-        if not job.store.exists(path):
-            raise InputError(f"Job {earlier.id} has lost {path}. Give its data with --train.")
-    return model
+def _discard_dead_attempt(job: Job) -> None:
+    """Take the place of the attempt's account, so that its submitter cannot finish if it wakes."""
+    if not job.is_submitted():
+        return
+    plan = job.plan
+    abandoned = InputAccount(rows=0, shards=0, layout=plan.test_layout, finished=0, abandoned=True)
+    if not job.has_ended():
+        write_record(job.store, job.work_path("input.json"), abandoned)
+    if job.has_ended() or job.account():
+        raise _SubmittedByRivalError
+    shards = [job.shard_path(index) for index in job.stored_shards()]
+    if job.is_current():
+        job.store.delete(job.manifest_path)
+    job.store.delete_folder(job.work_path("results"))
+    for path in shards:
+        job.store.delete(path)

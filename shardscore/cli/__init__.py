@@ -9,6 +9,7 @@ import click
 from shardscore.cli import fleet, jobs, schedule, score
 from shardscore.cli.options import settings_options
 from shardscore.errors import ShardscoreError
+from shardscore.jobs.holds import lasting_holds
 from shardscore.jobs.reports.text import printable
 from shardscore.version import VERSION
 from shardscore.workers.logs import log_to_stderr
@@ -45,7 +46,8 @@ def _complain(message: str, code: int) -> int:
 def invoke() -> int:
     """Run the command in `sys.argv`, and return its exit code."""
     try:
-        return int(shardscore.main(prog_name="shardscore", standalone_mode=False) or 0)
+        with lasting_holds():
+            return int(shardscore.main(prog_name="shardscore", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
         return error.exit_code

@@ -96,6 +96,7 @@ def cancel(job: str) -> None:
 @click.option("--wait", is_flag=True, help="On the cluster: wait for the job and print its result.")
 @shared.workers_option
 @shared.device_option
+@shared.allow_python_option
 @shared.output_options
 @shared.settings_options
 def resume(job: str, on_cluster: bool | None, wait: bool, **options: Any) -> int:

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from shardscore.jobs.spec import JobSpec, flag
+from shardscore.jobs.kinds import KINDS
+from shardscore.jobs.spec import UNSPLIT_OPTIONS, JobSpec, flag
 from shardscore.settings import DEFAULT_BROKER, DEFAULT_STORE
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -65,6 +66,12 @@ device_option = click.option(
     default="auto",
     help="auto uses a GPU if there is one.",
 )
+allow_python_option = click.option(
+    "--allow-python",
+    multiple=True,
+    metavar="MODULE",
+    help="Let a stored job's python: model import this module. Repeatable.",
+)
 workers_option = click.option(
     "--workers", type=int, metavar="N", help="Go through a private Redis and N Celery workers."
 )
@@ -77,19 +84,31 @@ def _choices(kind: Any) -> list[str]:
     return [choice for part in nested for choice in _choices(part)]
 
 
+def _completer(words: list[str]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    return lambda context, option, start: [word for word in words if word.startswith(start)]
+
+
 def _job_option(field: msgspec.structs.FieldInfo) -> Any:
     about, default = field.type.__metadata__[-1], field.default
     if isinstance(default, bool):
         return click.option(flag(field.name), is_flag=True, default=None, help=about.description)
     several = isinstance(default, tuple)
     shown = ",".join(map(str, default)) if several else default
-    kind = click.Choice(choices) if (choices := _choices(field.type)) else None
+    choices = [] if about.title else _choices(field.type)
+    if field.name == "model":
+        choices = [name for name, kind in KINDS.items() if kind.trains]
+    kind = click.Choice(choices) if choices else None
+
+    def gather(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> Any:
+        return (values if field.name in UNSPLIT_OPTIONS else ",".join(values)) or None
+
     return click.option(
         flag(field.name),
         type=click.Path(readable=False) if about.title in ("DATA", "FILE") else kind,
         metavar=about.title,
         multiple=several,
-        callback=(lambda _, __, values: ",".join(values) or None) if several else None,
+        callback=gather if several else None,
+        shell_complete=_completer(_choices(field.type)) if about.title == "NAME" else None,
         help=about.description + ("" if shown in (None, "") else f" [default: {shown}]"),
     )
 

@@ -16,6 +16,7 @@ from shardscore.errors import InputError
 @shared.job_options
 @shared.workers_option
 @shared.device_option
+@shared.allow_python_option
 @shared.output_options
 @shared.settings_options
 def run(**options: Any) -> int:

@@ -14,10 +14,17 @@ import msgspec
 from shardscore.cli.options import setting
 from shardscore.errors import InputError
 from shardscore.jobs.job import Progress
-from shardscore.jobs.step import FIT, REDUCE, Step
+from shardscore.jobs.step import Action, Step
 from shardscore.result import Result
 
 GATE_FAILED = 3
+_DOING = {
+    Action.ENCODE: "Encoding",
+    Action.PREPARE: "Preparing",
+    Action.FIT: "Training",
+    Action.SCORE: "Scoring",
+    Action.REDUCE: "Reducing",
+}
 
 
 def show(value: Any, text: str) -> None:
@@ -43,7 +50,7 @@ def progress_bar(first: str) -> Iterator[Progress]:
         task = bar.add_task(first, total=None, shards="")
 
         def update(step: str, done: int, total: int) -> None:
-            doing = {FIT: "Training", REDUCE: "Reducing"}.get(Step.parse(step), "Scoring")
+            doing = _DOING[Step.parse(step).action]
             bar.update(
                 task,
                 description=doing,

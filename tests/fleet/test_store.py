@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import shardscore
+from shardscore.jobs.kinds import knn
 from shardscore.jobs.submit.submit import submit
 from shardscore.storage import open_store
 from shardscore.workers.compute.resources import Resources
@@ -19,9 +20,9 @@ STORE = Path(".shardscore")
 
 def started(steps, **options):
     """A job with some of its steps done."""
-    job = submit(open_store(), JOB | options, runs_it=True)
+    job = submit(open_store(), JOB | options)
     for _ in range(steps):
-        Runner(Resources()).execute(job, job.next_steps()[0])
+        Runner(Resources()).run(job, job.next_steps()[0])
     return job
 
 
@@ -50,15 +51,16 @@ def damage(request):
 def test_what_can_be_made_again_is(damage, pattern, steps, model):
     job = started(steps, model=model)
     damage(pattern)
-    result = shardscore.get_job(job.id).resume().result()
-    assert shardscore.compare(result, result)["difference"] == 0
-    assert result.predictions.equals(shardscore.run(**JOB, model=model, store="other").predictions)
+    result = shardscore.get_job(job.id).resume(cluster=False).result()
+    undisturbed = shardscore.run(**JOB, model=model, store="other")
+    assert shardscore.compare(result, undisturbed)["paired_rows"] == 400
+    assert result.predictions.equals(undisturbed.predictions)
 
 
 @pytest.mark.parametrize("pattern", ["jobs/*/shards/*", "arrays/*", "jobs/*/manifest.json"])
 def test_damaged_input_fails_the_job_by_name_and_a_new_job_succeeds(damage, pattern, cli):
     job = started(0)
-    assert f"{damage(pattern).name} is damaged" in cli("resume", job.id, code=1).err
+    assert f"{damage(pattern).name} is damaged" in cli("resume", job.id, "--local", code=1).err
     assert cli("jobs", "--json").json[0]["state"] == "failed"
     assert shardscore.run(**JOB).accuracy == shardscore.run(**JOB, store="other").accuracy
 
@@ -67,18 +69,18 @@ def test_a_damaged_output_is_never_handed_out(damage, cli):
     expected = shardscore.run(**JOB).predictions
     damage("jobs/*/predictions.parquet")
     assert "resume" in cli("report", "latest", "--out", "out", code=1).err
-    assert shardscore.get_job("latest").resume().result().predictions.equals(expected)
+    assert shardscore.get_job("latest").resume(cluster=False).result().predictions.equals(expected)
 
 
 def test_one_job_split_between_the_engines(monkeypatch):
     job = started(2, neighbours=True)
-    monkeypatch.setattr(Runner, "_engine", lambda *_: "tensorflow")
-    result = shardscore.get_job(job.id).resume().result()
+    monkeypatch.setattr(knn, "engine_for", lambda *_: "tensorflow")
+    result = shardscore.get_job(job.id).resume(cluster=False).result()
     assert [(w["engine"], w["shards"]) for w in result.report["workers"]] == [
         ("numba", 2),
         ("tensorflow", 2),
     ]
-    monkeypatch.setattr(Runner, "_engine", lambda *_: "numba")
+    monkeypatch.setattr(knn, "engine_for", lambda *_: "numba")
     assert result.predictions.equals(shardscore.run(**JOB, neighbours=True).predictions)
 
 
@@ -110,7 +112,10 @@ def test_gc_keeps_what_is_young_or_in_use():
     assert (old.job_id in planned["jobs"], len(shardscore.list_jobs())) == (True, 3)
     assert shardscore.gc(timedelta(0)) == planned | {"dry_run": False}
     assert len(list(STORE.glob("arrays/*"))) == 2
-    assert shardscore.get_job(running.id).resume().result().report["rows"]["scored"] == 400
+    assert (
+        shardscore.get_job(running.id).resume(cluster=False).result().report["rows"]["scored"]
+        == 400
+    )
 
 
 def test_gc_spares_the_users_own_files_and_a_removed_job_says_so():
@@ -136,7 +141,7 @@ def test_gc_is_safe_beside_submits_of_the_same_training_set():
     try:
         for _ in range(40):
             job = started(0)
-            assert all(job.store.exists(path) for path in job.manifest.model.paths)
+            assert all(job.store.exists(path) for path in job.model.paths)
             shardscore.get_job(job.id).cancel()
     finally:
         stop.set()

@@ -67,7 +67,9 @@ def test_the_page_is_drawn_only_on_request_and_stays_small_with_many_classes():
 
 
 def test_labels_stay_text_in_a_terminal_and_a_notebook():
-    result = shardscore.run((np.eye(2), ["a", "b"]), (np.eye(2), ["\x1b[2J", MARKUP]), k=1)
+    result = shardscore.run(
+        (np.eye(2), ["a", "b"]), (np.eye(2), ["\x1b[2J", MARKUP]), k=1, accept="unseen-labels"
+    )
     assert "\x1b" not in repr(result)
     assert MARKUP not in result._repr_html_()
     assert "<table>" in result._repr_html_()

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from shardscore.array_type import Array
 
+NO_DIRECTION = "a zero vector has no cosine distance"
+
 
 class Votes(NamedTuple):
     """Scores for only the classes that got a vote, so that 100,000 classes stay cheap."""

@@ -11,13 +11,26 @@ def sample(total: int, size: int, seed: int) -> Array:
     return chosen
 
 
-def stratified(labels: Array, size: int, seed: int) -> Array:
-    """Up to `size` rows in the classes' proportions, never the last row of a class."""
+def _shuffled_by_class(labels: Array, seed: int) -> tuple[Array, Array]:
+    """The rows in the order of their classes, shuffled within each, and their places in those."""
     shuffled = np.random.default_rng(seed).permutation(len(labels))
     order = shuffled[np.argsort(labels[shuffled], kind="stable")]
     counts = np.bincount(labels)
-    sizes = counts[labels[order]]
-    within = np.arange(len(labels)) - (np.cumsum(counts) - counts)[labels[order]]
+    return order, np.arange(len(labels)) - (np.cumsum(counts) - counts)[labels[order]]
+
+
+def per_class(labels: Array, size: int, seed: int) -> Array:
+    """Up to `size` rows of each class."""
+    order, within = _shuffled_by_class(labels, seed)
+    chosen = np.zeros(len(labels), np.bool_)
+    chosen[order[within < size]] = True
+    return chosen
+
+
+def stratified(labels: Array, size: int, seed: int) -> Array:
+    """Up to `size` rows in the classes' proportions, never the last row of a class."""
+    order, within = _shuffled_by_class(labels, seed)
+    sizes = np.bincount(labels)[labels[order]]
     spare = np.flatnonzero(within + 1 < sizes)
     turns = np.argsort((within[spare] + 0.5) / sizes[spare], kind="stable")
     chosen = np.zeros(len(labels), np.bool_)

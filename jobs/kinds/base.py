@@ -1,0 +1,129 @@
+"""What a kind of model has to say for itself. Only `name` and `load` have no default.
+
+A kind's module must be light: it imports NumPy, Numba or TensorFlow only inside its methods.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardscore.errors import DamagedFileError
+from shardscore.jobs.job import PREDICTIONS, Job
+from shardscore.jobs.kinds.host import Host as Host
+from shardscore.jobs.manifest import Model, Setup
+from shardscore.jobs.spec import JobSpec
+
+if TYPE_CHECKING:
+    from shardscore.jobs.submit.submission import Submission
+    from shardscore.storage.readers import Batch, Source
+    from shardscore.workers.models.prediction import Predictor
+
+
+class LostProductError(DamagedFileError):
+    """A fitted file is missing or damaged. The runner removes it, so that it is made again."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{path} is damaged.")
+        self.path = path
+
+
+class Loaded(NamedTuple):
+    predictor: "Predictor"
+    engine: str = "numba"
+    device: str = "cpu"
+
+
+class RowCost(NamedTuple):
+    """What one row costs, from which shards are sized."""
+
+    seconds: float = 1e-6
+    """Roughly, on one core."""
+    outputs: int = 1
+    """The numbers that are held for it while it is scored."""
+
+
+class Prepared(NamedTuple):
+    """What a kind has made of a submission."""
+
+    model: Model
+    test: "Source | None"
+    """None only where a submission is checked without its test set."""
+    needs_preparing: bool = False
+    shards_to_encode: int = 0
+
+
+class Kind(ABC):
+    name: str
+    options: tuple[str, ...] = ()
+    """The job options that it takes and some other kind does not."""
+    default_scaling = "none"
+    trains = True
+    """Whether it learns from `--train`, and so is a choice of `--model`."""
+    purpose = ""
+    """If not, how a user asks for it, for the message about an option that only it takes."""
+    output = PREDICTIONS
+
+    def claims(self, options: Mapping[str, Any]) -> bool:
+        """Whether these options call for this kind, although `--model` does not name it."""
+        return False
+
+    def needs_test_set(self, spec: JobSpec) -> bool:
+        """If not, and there is none, the training set is scored."""
+        return not spec.folds
+
+    def unused_options(self, spec: JobSpec) -> dict[str, str]:
+        """Those of its options that the others make idle, each with what it is for."""
+        return {}
+
+    def fixed_options(self) -> tuple[str, ...]:
+        """Those of its options that a later job cannot change when it borrows the model."""
+        return self.options
+
+    def submit(self, submission: "Submission") -> Prepared:
+        """Store what the model needs, and open the test set."""
+        model, test = submission.training_and_test()
+        setup = self.complete(submission.job, Setup(submission.spec, model))
+        return Prepared(setup.model, test, needs_preparing=submission.spec.tune)
+
+    def complete(self, job: Job, setup: Setup) -> Setup:
+        """Check the options against the stored training set, and name the files to be fitted."""
+        return setup
+
+    def row_cost(self, setup: Setup) -> RowCost:
+        return RowCost()
+
+    def model_input(self, batch: "Batch", setup: Setup) -> "Batch":
+        """A batch of the test set, with the features that the predictor is to get."""
+        return batch
+
+    def encode(self, job: Job, shard: int, host: Host) -> None:
+        """Do an `encode` step, and write its product."""
+        raise NotImplementedError
+
+    def prepare(self, job: Job, setup: Setup, host: Host) -> Setup:
+        """Do the `prepare` step, and return the setup to score with."""
+        return setup
+
+    def fit(self, job: Job, index: int, host: Host) -> None:
+        """Do a `fit` step: write the file `job.model.fitted[index]`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def load(self, job: Job, host: Host) -> Loaded:
+        """The predictor. This is called for each shard, so keep what is costly in `host.cached`."""
+
+    def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
+        """The settings behind each column of predictions, the main one first."""
+        return [{}]
+
+    def report(self, job: Job) -> dict[str, Any]:
+        """Entries to add to report.json."""
+        return {}
+
+    def describe(self, report: dict[str, Any]) -> list[str]:
+        """A few phrases that name the model in a summary."""
+        return [self.name]
+
+    def exports(self, job: Job) -> dict[str, Callable[[Any], object]]:
+        """Further files for `--out`: each name, with a function that writes to a binary file."""
+        return {}

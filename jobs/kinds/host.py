@@ -1,0 +1,35 @@
+"""What the process that submits a job or runs its steps offers to a kind of model."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TypeVar, cast
+
+from shardscore.jobs.job import Job
+from shardscore.workers.compute import machine
+from shardscore.workers.compute.resources import Resources
+from shardscore.workers.model_cache import ModelCache, Size
+
+Cached = TypeVar("Cached")
+
+
+@dataclass(frozen=True)
+class Host:
+    resources: Resources
+    allowed_python: frozenset[str] = frozenset()
+    """The modules that the process's own caller lets it import."""
+    models: ModelCache = field(default_factory=ModelCache)
+
+    def cached(
+        self,
+        job: Job,
+        key: Hashable,
+        load: Callable[[], Cached],
+        *,
+        host_bytes: int,
+        device_bytes: int = 0,
+    ) -> Cached:
+        """What `load` returns, kept for later steps and jobs while there is room."""
+        on_gpu = self.resources.device == "gpu"
+        room = Size(self.resources.memory_bytes, machine.gpu_memory_bytes() // 2 if on_gpu else 0)
+        size = Size(host_bytes, device_bytes)
+        return cast(Cached, self.models.get((job.store.id, key), load, size, room, job.id))

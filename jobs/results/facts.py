@@ -1,0 +1,136 @@
+"""Merging what each shard shows of the test set: its types, its unseen labels and its hash."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from shardscore.array_type import Array
+from shardscore.jobs.job import Job
+from shardscore.jobs.labels import (
+    as_type,
+    in_order,
+    matcher_for,
+    merged_type,
+    refuse_too_many,
+    unseen_labels_doubt,
+)
+from shardscore.jobs.manifest import Setup, ShardNotes, TestFacts
+from shardscore.jobs.results.shard_result import ShardResult, Summary, read_result
+from shardscore.jobs.shard import id_schema
+from shardscore.storage.columns import to_numpy
+from shardscore.storage.readers.doubts import ask
+from shardscore.storage.schema import Label
+
+
+class FactFinder:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._labelled, self._matched = setup, False, False
+        self._label_types: set[tuple[str, bool]] = set()
+        self._has_large_integers = False
+        self._unseen: dict[tuple[Label, type], Label] = {}
+        self._id_schemas: set[bytes] = set()
+        self._columns: list[str] | None = None
+        self._features_hash = self._labels_hash = 0
+
+    def add_notes(self, notes: ShardNotes) -> None:
+        self._add(notes, matcher_for(self._setup.model.classes).match(notes.labels)[1])
+
+    def add_result(self, result: ShardResult) -> bool:
+        """Return whether it showed a label, a type or a lack that those before it did not."""
+        summary, names, before = result.summary, result.table.column_names, self._variety()
+        self._add(summary.notes, summary.unseen)
+        self._columns = [n for n in self._columns or names if n in names and n != "reason"]
+        self._features_hash += summary.rows.features_hash
+        self._labels_hash += summary.rows.labels_hash
+        return self._variety() != before
+
+    def _variety(self) -> tuple[int, ...]:
+        found = self._label_types, self._unseen, self._id_schemas, self._columns or ()
+        return *map(len, found), self._labelled, self._has_large_integers
+
+    def fits(self, facts: TestFacts) -> bool:
+        """Whether outputs that are laid out for these facts can hold the results so far."""
+        mine = self.facts()
+        same_types = (mine.label_type, mine.id_schema) == (facts.label_type, facts.id_schema)
+        return same_types and (mine.unseen, mine.columns) == (facts.unseen, facts.columns)
+
+    def _add(self, notes: ShardNotes, unseen: list[Label]) -> None:
+        self._id_schemas.add(notes.id_schema)
+        if notes.labels is None:
+            return
+        self._labelled, values = True, notes.labels.values
+        if values:
+            self._label_types.add((notes.labels.type, notes.untyped_labels))
+        if "int64" in notes.labels.type:
+            self._has_large_integers |= any(abs(int(value)) > 2**53 for value in values)
+        self._matched |= len(values) > len(unseen)
+        self._unseen |= {(label, type(label)): label for label in unseen}
+        refuse_too_many(len(self._unseen), self._setup.spec.test or "the test set")
+
+    def check_labels(self) -> None:
+        """Ask, if there are labels and not one of them matches a class."""
+        spec, classes = self._setup.spec, self._setup.model.classes.values
+        if self._unseen and classes and not self._matched and "unseen-labels" not in spec.accept:
+            ask([unseen_labels_doubt(in_order(self._unseen.values()), classes)])
+
+    def facts(self) -> TestFacts:
+        id_types = defaultdict(set)
+        for schema in self._id_schemas:
+            for field in pa.ipc.read_schema(pa.py_buffer(schema)):
+                id_types[field.name].add(field.type)
+        label_type = merged_type(self._label_types, self._has_large_integers)
+        return TestFacts(
+            label_type=label_type if self._labelled else None,
+            unseen=in_order(as_type(label, label_type) for label in self._unseen.values()),
+            id_schema=id_schema(id_types),
+            columns=self._columns or [],
+            features_hash=f"{self._features_hash % 2**64:016x}",
+            labels_hash=f"{self._labels_hash % 2**64:016x}",
+        )
+
+
+class Results:
+    """All of a job's results, in input order, with the classes numbered alike in each."""
+
+    def __init__(self, job: Job, facts: TestFacts | None = None) -> None:
+        self.job, self._facts = job, facts
+
+    def __iter__(self) -> Iterator[ShardResult]:
+        return (read_result(self.job, index) for index in range(self.job.shard_count()))
+
+    @cached_property
+    def facts(self) -> TestFacts:
+        outcome = None if self._facts else self.job.outcome()
+        if known := self._facts or (outcome and outcome.test):
+            return known
+        finder = FactFinder(self.job.setup)
+        for result in self:
+            finder.add_result(result)
+        return finder.facts()
+
+    @cached_property
+    def classes(self) -> list[Label]:
+        """The model's classes, and then the unseen labels."""
+        return self.job.model.classes.values + self.facts.unseen
+
+    @cached_property
+    def _unseen_places(self) -> dict[Label, int]:
+        known = len(self.job.model.classes.values)
+        return {label: known + at for at, label in enumerate(self.facts.unseen)}
+
+    def renumbering(self, summary: Summary) -> dict[int, int]:
+        """From a shard's numbers for its unseen labels to their places in `classes`."""
+        known, label_type = len(self.job.model.classes.values), str(self.facts.label_type)
+        return {
+            known + at: self._unseen_places[as_type(label, label_type)]
+            for at, label in enumerate(summary.unseen)
+        }
+
+    def true_classes(self, result: ShardResult) -> Array:
+        """Each row's place in `classes`, or -1 if it has no label."""
+        places = self.renumbering(result.summary)
+        truth = [places.get(index, index) for index in result.summary.truth]
+        return np.array([*truth, -1], np.int32).take(to_numpy(result.table["label"]))

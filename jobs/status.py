@@ -1,0 +1,67 @@
+"""A job's status, as `jobs` and `status` show it. A job that cannot be read has one too."""
+
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from shardscore.errors import DamagedFileError, NewerFormatError
+from shardscore.jobs.job import Job
+from shardscore.jobs.outcome import Outcome
+
+
+def submitted_at(job_id: str) -> datetime:
+    return datetime.strptime(job_id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+
+
+def status_of(job: Job) -> dict[str, Any]:
+    status: dict[str, Any] = {
+        "job_id": job.id,
+        "state": "running" if job.store.exists(job.path("started")) else "queued",
+        "shards": {"total": 0, "done": 0},
+        "error": None,
+        "traceback": None,
+        "name": None,
+        "tags": {},
+        "model": None,
+        "rows": None,
+        "accuracy": None,
+        "gate_passed": None,
+        "submitted": submitted_at(job.id).isoformat(),
+    }
+    try:
+        status |= _ending(job.outcome())
+        status |= _plan_and_progress(job, status["state"])
+        if status["state"] in ("queued", "running"):
+            status |= _ending(job.ending())
+    except DamagedFileError as error:
+        status |= {"state": "failed", "error": str(error)}
+    except NewerFormatError as error:
+        status["error"] = str(error)
+    return status
+
+
+def _ending(outcome: Outcome | None) -> dict[str, Any]:
+    names = ("state", "error", "traceback", "accuracy", "gate_passed") if outcome else ()
+    return {name: getattr(outcome, name) for name in names}
+
+
+def _plan_and_progress(job: Job, state: str) -> dict[str, Any]:
+    spec, account, total = job.plan.setup.spec, job.account(), job.shard_count()
+    done = total if state == "succeeded" else len(job.done_shards())
+    return {
+        "state": "running" if state == "queued" and done else state,
+        "shards": {"total": max(total, done), "done": done},
+        "name": spec.name,
+        "tags": spec.tags,
+        "model": spec.model,
+        "rows": account and account.rows,
+    }
+
+
+def seconds_left(job: Job) -> float | None:
+    """At the pace of the most recent shards. Unknown while the input is still being read."""
+    times = sorted(written for _, _, written in job.store.files(job.work_path("results")))
+    if len(recent := times[-100:]) < 2 or not job.input_is_read():
+        return None
+    pace = (max(time.time(), recent[-1]) - recent[0]) / (len(recent) - 1)
+    return round(pace * (job.shard_count() - len(times)), 1)

@@ -1,0 +1,142 @@
+"""Feeding a job its shards: into the store for a fleet, or straight to this process."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
+
+import msgspec
+import xxhash
+
+from shardscore.errors import InputError
+from shardscore.jobs.job import Job
+from shardscore.jobs.manifest import InputAccount, Setup
+from shardscore.jobs.results.facts import FactFinder
+from shardscore.jobs.shard import Piece, Shard, make_shard, write_shard
+from shardscore.jobs.step import Action, Step
+from shardscore.jobs.submit.in_place import Ranges, write_ranges
+from shardscore.jobs.submit.sharding import chosen_rows, grouped, most_shard_rows, shared_out
+from shardscore.storage.ahead import map_ahead
+from shardscore.storage.readers import Request, Source, open_source
+from shardscore.storage.records import write_record
+
+OnStep = Callable[[Job, Step], object]
+"""Is told of a step as soon as it can run."""
+
+
+def input_version(source: Source) -> str | None:
+    if not source.versions:
+        return None
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(source.versions))
+
+
+class Feed:
+    """A test set, cut into a job's shards. Making one reads the first of them."""
+
+    def __init__(
+        self, job: Job, source: Source, setup: Setup, workers: int, shard_rows: int | None = None
+    ) -> None:
+        self.job, self.source, self._setup = job, source, setup
+        self.workers = 1 if setup.spec.shard_rows else workers
+        pieces = chosen_rows(source, setup)
+        first = next(pieces)
+        self.shard_rows = shard_rows or most_shard_rows(setup, first.batch.features[0].nbytes)
+        self._ranges = self._list_ranges() if setup.spec.in_place else None
+        groups = self._grouped(chain([first], pieces))
+        ahead = list(islice(groups, 2))
+        self._unread: Iterator[list[Piece]] | None = chain(ahead, groups)
+        self._facts, self._facts_lock = FactFinder(setup), threading.Lock()
+        self._account: InputAccount | None = None
+        rows_ahead = sum(len(piece.row_numbers) for group in ahead for piece in group)
+        self.expected_rows = self._known_rows() or rows_ahead
+        if len(ahead) == 1:  # This is the whole input, so its labels can be judged now.
+            self._shard(ahead[0])
+            self._facts.check_labels()
+
+    @property
+    def expected_shards(self) -> int:
+        return -(-self.expected_rows // self.shard_rows)
+
+    @classmethod
+    def again(cls, job: Job) -> "Feed | None":
+        """Read a job's input anew, if some shard is lost without it. Refuse if it has changed."""
+        if account := job.account():
+            kept = job.done_shards() | job.stored_shards()
+            if job.plan.setup.spec.in_place or len(kept) == account.shards:
+                return None
+        plan, lost = job.plan, f"Job {job.id} kept no copy of its test set"
+        if plan.input_version is None or plan.test_request is None:
+            raise InputError(f"{lost}, which came from memory. Run it again.")
+        spec = plan.setup.spec
+        path, labels = spec.scored_data
+        source = open_source(path, labels, msgspec.convert(plan.test_request, Request))
+        if input_version(source) != plan.input_version:
+            raise InputError(f"{lost}, and {path} has changed since it began. Run it again.")
+        return cls(job, source, plan.setup, plan.workers, plan.shard_rows)
+
+    def missing_shards(self, present: set[int]) -> Iterator[tuple[int, Callable[[], Shard]]]:
+        """How to make each shard that is not present."""
+        groups, self._unread = self._unread, None
+        rows = count = 0
+        for group in groups or self._grouped(chosen_rows(self.source, self._setup)):
+            if count not in present:
+                yield count, partial(self._shard, group)
+            rows, count = rows + sum(len(piece.row_numbers) for piece in group), count + 1
+        self._reached_end(rows, count)
+
+    def write_account(self) -> None:
+        """If the input was read to its end, say so. Its shards must be stored or scored by now."""
+        if self._account and not self.job.account():
+            write_record(self.job.store, self.job.work_path("input.json"), self._account)
+
+    def store_shards(
+        self, on_step: OnStep = lambda job, step: None, *, reopening: bool = False
+    ) -> None:
+        """Copy the shards that are neither stored nor scored, and announce each."""
+        job = self.job
+        if self._ranges:
+            write_ranges(job, self._ranges)
+            self._reached_end(sum(part.rows for part in chain(*self._ranges)), len(self._ranges))
+            self.write_account()
+            return
+
+        def store(numbered: tuple[int, Callable[[], Shard]]) -> tuple[int, bool]:
+            index, make = numbered
+            write_shard(job, index, make())
+            return index, job.has_ended()
+
+        ready, present = False, job.done_shards() | job.stored_shards()
+        for index, ended in map_ahead(store, self.missing_shards(present)):
+            if ended and not reopening:
+                return
+            if ready := ready or not job.steps_before_scoring():
+                on_step(job, Step(Action.SCORE, index))
+        if not present:
+            self._facts.check_labels()
+        self.write_account()
+
+    def _list_ranges(self) -> Ranges:
+        rows = shared_out(self.shard_rows, self.source.rows or 2**63, self.workers)
+        ranges = self.source.ranges(rows)
+        if self.source.rows is None and self.workers > 1 and len(ranges) < self.workers:
+            total = sum(part.rows for part in chain(*ranges))
+            return self.source.ranges(shared_out(self.shard_rows, total, self.workers))
+        return ranges
+
+    def _reached_end(self, rows: int, shards: int) -> None:
+        layout, now = self.source.layout, time.time()
+        self._account = InputAccount(rows=rows, shards=shards, layout=layout, finished=now)
+
+    def _known_rows(self) -> int | None:
+        sampled = self._setup.spec.test_rows
+        return min(self.source.rows, sampled) if self.source.rows and sampled else self.source.rows
+
+    def _grouped(self, pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+        return grouped(pieces, self.shard_rows, self.workers, self._known_rows())
+
+    def _shard(self, pieces: list[Piece]) -> Shard:
+        shard = make_shard(pieces, self.source.layout, self._setup.model.classes.values)
+        with self._facts_lock:
+            self._facts.add_notes(shard.notes)
+        return shard

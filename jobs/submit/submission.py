@@ -1,0 +1,92 @@
+"""A job that is being submitted, and the reading of its data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from shardscore.errors import InputError
+from shardscore.jobs.job import Job
+from shardscore.jobs.kinds.host import Host
+from shardscore.jobs.manifest import Model
+from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.submit.training import store_training
+from shardscore.storage.readers import Request, Source, open_source
+from shardscore.storage.readers.doubts import ask
+from shardscore.storage.schema import Layout
+
+
+def request_for(spec: JobSpec, role: str, like: Layout | None) -> Request:
+    """What the options say about reading the training or the test set."""
+    height, _, width = (spec.image_size or "").partition("x")
+    return Request(
+        role=role,
+        label=spec.label or (like.label if like and like.named else None),
+        ids=spec.id,
+        features=spec.features,
+        slices=spec.slice,
+        decimal=spec.decimal,
+        encoding=spec.encoding,
+        like=like,
+        ignore=spec.ignore,
+        header=None if spec.header is None else spec.header == "yes",
+        accept=spec.accept,
+        image_size=(int(height), int(width)) if height else None,
+    )
+
+
+@dataclass
+class Submission:
+    job: Job
+    spec: JobSpec
+    data: Mapping[str, Any]
+    """The data options as they were given: paths, or objects in memory."""
+    host: Host
+    earlier: Job | None = None
+    """The job whose model this one borrows."""
+    test_request: Request | None = None
+    """How the test set was opened. The plan keeps it, so that it can be read again."""
+
+    @property
+    def model_file(self) -> str | None:
+        """What `--model-from` names, unless that is a job."""
+        return None if self.earlier else self.spec.model_from
+
+    def open(self, role: str, like: Layout | None, **changes: Any) -> Source:
+        """Open the training or the test set. `changes` are to the fields of its `Request`."""
+        request = replace(request_for(self.spec, role, like), **changes)
+        if role == "test":
+            self.test_request = request
+        return open_source(self.data[role], self.data[f"{role}_labels"], request)
+
+    def test_set(self, like: Layout | None, **changes: Any) -> Source | None:
+        """The test set, with no doubts left. None if it is not to be looked at yet."""
+        if self.data["test"] is None:
+            return None
+        test = self.open("test", like, **changes)
+        ask(test.doubts)
+        return test
+
+    def training_and_test(self, **changes: Any) -> tuple[Model, Source | None]:
+        """Store or borrow the training set, and open the test set. Cheap mistakes come first."""
+        if self.earlier:
+            model = self.borrowed_model()
+            return model, self.test_set(model.layout, **changes)
+        train = self.open("train", None, **changes)
+        test = None if self.data["test"] is None else self.open("test", train.layout, **changes)
+        doubts = [*train.doubts, *(test.doubts if test else ())]
+        return store_training(self.job, train, self.spec, doubts), test
+
+    def borrowed_model(self) -> Model:
+        assert self.earlier
+        model = self.earlier.model
+        if self.earlier.spec.folds and not self.earlier.spec.test:
+            model = msgspec.structs.replace(model, folds=None, fitted=[])
+        for path in (*model.paths, *model.fitted):
+            self.job.pin(path)
+            if path not in model.fitted and not self.job.store.exists(path):
+                raise InputError(
+                    f"Job {self.earlier.id} has lost {path}. Give its data with --train."
+                )
+        return model
