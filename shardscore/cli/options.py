@@ -113,12 +113,17 @@ def _job_option(field: msgspec.structs.FieldInfo) -> Any:
     )
 
 
-job_options = stacked(
-    *map(_job_option, msgspec.structs.fields(JobSpec)),
-    click.option(
-        "--job-file",
-        type=click.Path(),
-        metavar="TOML",
-        help="Job options; the command line overrides them.",
-    ),
-)
+def some_job_options(wanted: Callable[[str], bool]) -> Callable[[Command], Command]:
+    fields = (field for field in msgspec.structs.fields(JobSpec) if wanted(field.name))
+    return stacked(
+        *map(_job_option, fields),
+        click.option(
+            "--job-file",
+            type=click.Path(),
+            metavar="TOML",
+            help="Job options; the command line overrides them.",
+        ),
+    )
+
+
+job_options: Callable[[Any], Any] = some_job_options(lambda name: True)
