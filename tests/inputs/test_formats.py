@@ -8,6 +8,8 @@ from decimal import Decimal
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
+import h5py
+import ml_dtypes
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -15,11 +17,15 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
+import scipy.io
 import scipy.sparse
 from PIL import Image
 
 import shardscore
+from shardscore.storage.readers import Request, open_source
 from tests import harness
+from tests.inputs.reading import read
 
 RANDOM = np.random.default_rng(0)
 SETS = {
@@ -84,6 +90,21 @@ def separately(save):
     return write
 
 
+def hdf5(path, x, y):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("images", data=x, compression="gzip")
+        file["labels"], file["note"] = y, "digits"
+
+
+def sparse(form):
+    def write(path, x, y):
+        scipy.sparse.save_npz(path, scipy.sparse.csr_array(x).asformat(form))
+        np.savetxt(f"{path}.txt", y, "%d")
+        return f"{path}.txt"
+
+    return write
+
+
 WRITERS = {
     "columns.parquet": lambda path, x, y: frame(x, y).to_parquet(path),
     "index.parquet": lambda path, x, y: (
@@ -127,6 +148,13 @@ WRITERS = {
     "fortran.npy": separately(lambda path, v: np.save(path, np.asfortranarray(v.astype(">f4")))),
     "pictures.npz": lambda path, x, y: np.savez_compressed(path, x=x.reshape(-1, 3, 3), y=y),
     "one-hot.npz": lambda path, x, y: np.savez(path, x, np.eye(3)[y]),
+    "arrays.h5": hdf5,
+    "arrays.safetensors": lambda path, x, y: safetensors.numpy.save_file({"x": x, "y": y}, path),
+    "bfloat16.safetensors": lambda path, x, y: safetensors.numpy.save_file(
+        {"embeddings": x.astype(ml_dtypes.bfloat16), "labels": y}, path, {"format": "pt"}
+    ),
+    **{f"{form}.npz": sparse(form) for form in ("csr", "csc", "coo")},
+    "not-packed.csv.gz": csv(),
     "ubyte.gz": separately(lambda path, v: Path(path).write_bytes(gzip.compress(idx(v)))),
 }
 IN_MEMORY = {
@@ -193,11 +221,12 @@ def test_a_truncated_picture_is_rejected_alone():
     assert result.predictions.to_pylist() == whole[:2] + whole[3:]
 
 
-@pytest.mark.parametrize("form", ["idx", "npy", "npz", "gz", "parquet"])
+@pytest.mark.parametrize("form", ["idx", "npy", "npz", "gz", "parquet", "safetensors"])
 def test_mutated_files_give_a_result_or_a_clean_error(form):
     content, rows = io.BytesIO(), SETS["test"][0][:4]
     save = {"npy": np.save, "npz": np.savez_compressed}
     save |= {"parquet": lambda file, x: pq.write_table(pa.table({"x": x.tolist()}), file)}
+    save |= {"safetensors": lambda file, x: file.write(safetensors.numpy.save({"x": x}))}
     save.get(form, lambda file, x: file.write(idx(x)))(content, rows)
     whole = gzip.compress(content.getvalue(), mtime=0) if form == "gz" else content.getvalue()
     random, refused = np.random.default_rng(0), 0
@@ -218,6 +247,69 @@ def test_objects_in_arrays_are_never_unpickled():
     np.save("objects.npy", np.array([[{}]], object))
     with pytest.raises(shardscore.InputError, match="object"):
         shardscore.run(SETS["train"], "objects.npy")
+
+
+def torch_archive(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("rows/data.pkl", b"\x80\x02"), archive.writestr("rows/data/0", b"")
+
+
+UNREAD = {
+    "ARFF.*loadarff": lambda path: path.write_text("% Iris\n\n@RELATION iris\n@DATA\n1,a\n"),
+    "libsvm.*load_svmlight_file": lambda path: path.write_text("+1 1:0.5 7:-2e3\n-1 2:1\n"),
+    "MATLAB.*loadmat": lambda path: scipy.io.savemat(path, {"X": [[1]]}, appendmat=False),
+    "PyTorch.*torch.load": torch_archive,
+    "pickle.*read_pickle": lambda path: frame(*SETS["test"]).to_pickle(path, compression="gzip"),
+}
+
+
+@pytest.mark.parametrize("words", UNREAD)
+def test_formats_that_are_not_read_are_named_with_the_line_that_converts_them(words):
+    UNREAD[words](Path("rows"))
+    with pytest.raises(shardscore.InputError, match=words):
+        read("rows")
+
+
+def test_arrays_are_chosen_by_name_or_asked_about():
+    x, y = SETS["test"]
+    with h5py.File("all.h5", "w") as file:
+        file["train/x"], file["train/y"] = x[:2], ["cat", "café"]
+        file["test/x"], file["weights"] = x[2:5], y
+    assert read("all.h5", role="train").labels == ["cat", "café"]
+    assert read("all.h5").rows == x[2:5].tolist()
+    assert read("all.h5", features=("train/x",)).rows == x[:2].tolist()
+    np.savez("both.npz", images=x, embeddings=x[:, :2])
+    with pytest.raises(shardscore.InputError, match=r"images, embeddings.*--features"):
+        read("both.npz")
+    assert read("both.npz", role="train", features=("images",), labels_optional=True).labels == []
+
+
+def test_a_list_column_past_the_limit_is_refused_from_the_footer(monkeypatch):
+    long = pa.FixedSizeListArray.from_arrays(np.zeros(2**20 + 1, np.uint8), 2**20 + 1)
+    pq.write_table(pa.table({"long": long, "x": [0.5]}), "long.parquet")
+    assert read("long.parquet", ignore=("long",)).rows == [[0.5]]
+    monkeypatch.delattr(pq.ParquetFile, "iter_batches")
+    with pytest.raises(shardscore.InputError, match=r"'long'.*1,048,577 features"):
+        read("long.parquet")
+
+
+@pytest.mark.parametrize("kind", ["f4", "f8", "u1"])
+def test_arrays_in_memory_pass_through_as_views(kind):
+    rows = np.ones((300_000, 3), kind)
+    batches = list(open_source(rows, None, Request("test")).batches())
+    assert len(batches) > 1
+    assert all(np.shares_memory(batch.features, rows) for batch in batches)
+
+
+@pytest.mark.parametrize("kind", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("row", [0, 4999])
+def test_one_bad_value_is_found_wherever_it_lies_and_a_large_one_is_kept(kind, row):
+    rows = np.zeros((5000, 3), kind)
+    for value, word in ((np.nan, "missing"), (-np.inf, "infinite")):
+        rows[row, 1] = value
+        assert read(rows).problems == {row: f"{word} value in feature 1"}
+    rows[row] = min(float(np.finfo(kind).max), 1e150)
+    assert read(rows).problems == {}
 
 
 def test_a_workbook_is_named_as_one():

@@ -29,7 +29,8 @@ def parquet_table(file: InputFile, request: Request, span: Span | None) -> Table
     reader = _Reader(file, request, span)
     table = typed_table(file.name, reader.schema, reader.batches, request.decimal)
     table.index_columns += reader.range_indexes
-    table.left_out += [f"column {name!r} (too long)" for name in reader.too_long]
+    for name in reader.too_long:  # Known by name, but never decoded.
+        table.sample = table.sample.append_column(name, pa.nulls(len(table.sample)))
     table.rows, table.spans = reader.stop - reader.start, reader.spans
     return table
 
