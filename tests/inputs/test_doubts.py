@@ -295,3 +295,22 @@ def test_a_column_is_judged_across_a_folder_of_files():
     assert features(score("parts", ignore="size")) == 2
     with pytest.raises(InputError, match=r"'size' .*40 of its 120"):
         score("parts")
+
+
+def test_a_nearly_empty_column_does_not_count_up():
+    with pytest.raises(InputError, match="missing value in column 'rare'"):
+        score(table(rare=[3.0] + [np.nan] * 39))
+
+
+@pytest.mark.parametrize("first", ["oops,bad", "x,y,a"])
+def test_a_first_row_that_is_a_poor_header_is_asked_about(first):
+    rows = f"{first}\n0,2,a\n4,4,b\n9,1,a\n"
+    with pytest.raises(InputError, match="--header yes or --header no"):
+        run(rows, rows, label=-1)
+
+
+def test_vectors_without_a_header_lose_no_row():
+    rows = '"[0, 1]",a\n"[9, 8]",b\n'
+    with pytest.raises(InputError, match="--header no"):
+        run(rows, rows)
+    assert column(run(rows, '"[9, 9]"\n"[0, 0]"\n', header="no")) == ["b", "a"]

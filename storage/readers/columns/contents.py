@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardscore.storage.columns import texts, to_arrow, to_numpy
-from shardscore.storage.readers.columns import cells
+from shardscore.storage.readers.columns import cells, images
 from shardscore.storage.readers.columns.numbers import MISSING, NUMERIC, NumberFormat
 from shardscore.storage.readers.source import Matrix
 
@@ -28,7 +28,7 @@ class Holds(Enum):
     NOTHING = auto()
     NUMBERS = auto()
     VECTORS = auto()
-    """Lists or pictures, or text that is read as lists."""
+    """Cells of a type other than numbers and text, or text that is read as lists."""
     WORDS = auto()
     NUMBERS_AND_WORDS = auto()
     UNREAD_VECTORS = auto()
@@ -55,14 +55,13 @@ class Contents:
 
     @property
     def holds(self) -> Holds:
-        ranked = (+self.counts).most_common()
-        if not ranked:
+        if not self.counts:
             return Holds.NOTHING
-        commonest, numbers = ranked[0][0], self.counts[Holds.NUMBERS]
-        fewer = min(numbers, self.counts.total() - numbers)
-        if fewer > max(_FEW_CELLS, _FEW_SHARE * self.counts.total()):
-            return Holds.NUMBERS_AND_WORDS
-        return commonest
+        [(commonest, count)], total = self.counts.most_common(1), self.counts.total()
+        few = max(_FEW_SHARE * total, min(_FEW_CELLS, total / 3))
+        if commonest in (Holds.NUMBERS, Holds.WORDS):
+            return commonest if total - count <= few else Holds.NUMBERS_AND_WORDS
+        return commonest if self.counts[Holds.WORDS] <= few else Holds.NUMBERS_AND_WORDS
 
     @property
     def whole_numbers(self) -> bool:
@@ -70,7 +69,15 @@ class Contents:
 
     @property
     def counts_up(self) -> bool:
-        return self.whole_numbers and len(self._offsets) == 1
+        filled = self.counts[Holds.NUMBERS] >= (1 - _FEW_SHARE) * self.rows
+        return filled and self.whole_numbers and len(self._offsets) == 1
+
+    @property
+    def could_be_feature(self) -> bool:
+        if self.holds is Holds.VECTORS:
+            example = self.examples[Holds.VECTORS]
+            return images.holds_pictures(example) or bool(cells.vector_length(example, None))
+        return self.holds is Holds.NUMBERS and not self.counts_up
 
     def add(self, column: pa.Array) -> Matrix | None:
         """Tally the next rows. While all numbers are whole, return them, with NaN for the rest."""

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -75,9 +76,9 @@ def named_features(table: Table, request: Request, names: list[str], rest: list[
                 )
             features.text, shape = True, [1]
         features.add(name, shape)
-    settled = set(map(fold, like.columns if like else ()))
-    for name in (name for name in rest if fold(name) not in settled):
-        first = _first_rows(table, name) if table.sample.column_names.count(name) == 1 else None
+    settled, repeats = set(map(fold, like.columns if like else ())), Counter(rest)
+    for name in (name for name in repeats if fold(name) not in settled):
+        first = _first_rows(table, name) if repeats[name] == 1 else None
         if first and _is_counter(first, request):
             features.counters.append(name)
         elif not request.without_features:
@@ -163,16 +164,15 @@ def _judge(surveyor: Surveyor, survey: Survey, request: Request) -> Features:
     texts = {n: c.examples[Holds.WORDS] for n, c in worded.items() if c.holds is Holds.WORDS}
     paths = [name for name, first in texts.items() if images.holds_paths(first)]
     if len(paths) == 1 and not features.widths and not features.doubts:
-        features.add(
-            paths[0], _shape(table, request, paths[0], worded[paths[0]], None, named=True) or [0]
-        )
+        if shape := images.picture_shape(texts[paths[0]], paths[0], table, request):
+            features.add(paths[0], shape)
     elif request.like.text if request.like else request.for_model:
         _choose_text(table, features, texts)
-    for name in worded:
-        if name not in dict(features.widths):
-            distinct = name in texts and len(texts[name].unique()) == len(texts[name]) >= LEAST_ROWS
-            hint = f"; --id {shlex.quote(name)} keeps it" if distinct and not request.ids else ""
-            features.left_out.append(f"column {name!r} (not numbers{hint})")
+    chosen = dict(features.widths)
+    for name in (name for name in worded if name not in chosen):
+        distinct = name in texts and len(texts[name].unique()) == len(texts[name]) >= LEAST_ROWS
+        hint = f"; --id {shlex.quote(name)} keeps it" if distinct and not request.ids else ""
+        features.left_out.append(f"column {name!r} (not numbers{hint})")
     return features
 
 
@@ -203,6 +203,8 @@ def _shape(
     `width` is the training set's, and `named` says that the user wants the column as a feature.
     """
     holds = contents.holds
+    if holds is Holds.NUMBERS_AND_WORDS and (request.like or (named and not request.for_model)):
+        holds = max(Holds.NUMBERS, Holds.VECTORS, key=contents.counts.__getitem__)
     if holds is Holds.SHORTENED_VECTORS:
         ask(filter(None, [cells_doubt(table.name, name, contents)]))
     if holds is Holds.VECTORS or (holds is Holds.UNREAD_VECTORS and named):
@@ -213,9 +215,9 @@ def _shape(
         return [length] if length else None
     if holds is Holds.WORDS and named and images.holds_paths(contents.examples[holds]):
         return images.picture_shape(contents.examples[holds], name, table, request)
-    if holds is Holds.NUMBERS or width:
-        return [1] if holds is Holds.NUMBERS else [width or 1]
-    return [1] if holds is Holds.NUMBERS_AND_WORDS and named and not request.for_model else None
+    if holds is Holds.NUMBERS:
+        return [1]
+    return [width] if width else None
 
 
 class Watch:

@@ -11,8 +11,9 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 
 
 def fold(name: str) -> str:
-    """The name without the differences of case and spacing that saving a file may bring."""
-    return " ".join(unicodedata.normalize("NFKC", name).replace("\ufeff", "").casefold().split())
+    """The name without the changes of case, spacing and quoting that saving may bring."""
+    name = unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip("'")
+    return " ".join(name.casefold().split())
 
 
 def words(name: str) -> list[str]:

@@ -122,7 +122,7 @@ def _is_named_as_id(name: str) -> bool:
 def _label(table: Table, columns: ColumnNames, request: Request, taken: set[str]) -> str | None:
     names: list[str] = table.sample.column_names
     like, wanted = request.like, request.label or "label"
-    if not table.named and like and len(names) == like.width:
+    if not table.named and like and len(names) in (like.width, len(like.features)):
         return None
     if (found := columns.find(wanted)) is not None or request.separate_labels:
         return found

@@ -4,9 +4,10 @@ The first rows clear most columns: one that holds 0.5 is no id. Only the rest ar
 """
 
 import shlex
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 
 import pyarrow as pa
 
@@ -94,31 +95,24 @@ class Surveyor:
             first_found |= first.holds is Holds.NUMBERS and not first.counts_up
         return names
 
-    def id_evidence(self, survey: Survey, name: str) -> str | None:
-        """Why a column of whole numbers may be an id rather than a feature."""
-        contents = self.first_rows | survey.contents
-        numeric = [n for n, c in contents.items() if c.holds is Holds.NUMBERS and not c.counts_up]
-        distinct = survey.distinct[name].count()
-        evidence = f"holds {min(distinct, survey.rows):,} distinct whole numbers in {survey.rows:,}"
-        if last_word(name) in ("number", "no") and distinct > LEAST_ROWS:
-            return f"{evidence} rows"
-        if survey.nearly_distinct(name) and (
-            last_word(name) in ("index", "idx")
-            or (numeric[:1] == [name] and self._unlike_the_rest(name, contents))
-        ):
-            return f"{evidence} rows"
-        return None
+    def _may_be_id(self, survey: Survey, name: str) -> bool:
+        if last_word(name) in ("number", "no") and survey.distinct[name].count() > LEAST_ROWS:
+            return True
+        if not survey.nearly_distinct(name):
+            return False
+        return last_word(name) in ("index", "idx") or self._is_first_and_unlike(survey, name)
 
-    def _unlike_the_rest(self, name: str, contents: dict[str, Contents]) -> bool:
-        """Whether there are other features, and most are not distinct whole numbers too."""
-        rest = [
-            other
-            for other, found in contents.items()
-            if other != name and found.holds in (Holds.NUMBERS, Holds.VECTORS)
-            if not found.counts_up
-        ][:_COMPARED_FEATURES]
-        survey = self.whole([other for other in rest if contents[other].whole_numbers])
-        return bool(rest) and 2 * sum(map(survey.nearly_distinct, survey.contents)) <= len(rest)
+    def _is_first_and_unlike(self, survey: Survey, name: str) -> bool:
+        """Whether this is the first column of numbers, and most others are not as distinct."""
+        contents = ChainMap(survey.contents, self.first_rows)
+        features = (other for other in self.first_rows if contents[other].could_be_feature)
+        rest = list(islice(features, _COMPARED_FEATURES))
+        if name != next((other for other in rest if contents[other].holds is Holds.NUMBERS), None):
+            return False
+        rest.remove(name)
+        compared = self.whole([other for other in rest if contents[other].whole_numbers])
+        alike = sum(map(compared.nearly_distinct, compared.contents))
+        return bool(rest) and 2 * alike <= len(rest)
 
     def doubt(self, survey: Survey, name: str, *, about_ids: bool) -> Doubt | None:
         contents = survey.contents[name]
@@ -132,9 +126,11 @@ class Surveyor:
                 f"{column} {tie}, so it could give the answer away.",
                 f"Leave it out with --ignore {shlex.quote(name)}, {keep}",
             )
-        if about_ids and not contents.counts_up and (evidence := self.id_evidence(survey, name)):
+        if about_ids and not contents.counts_up and self._may_be_id(survey, name):
+            distinct = min(survey.distinct[name].count(), survey.rows)
             return Doubt(
-                f"{column} {evidence}, so it may be an id.",
+                f"{column} holds {distinct:,} distinct whole numbers in {survey.rows:,} rows, so "
+                "it may be an id.",
                 f"Pass it to the output with --id {shlex.quote(name)}, {keep}",
             )
         return None

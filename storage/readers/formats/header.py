@@ -1,5 +1,7 @@
 """Where a delimited file's data starts, and what its columns are called."""
 
+import re
+import textwrap
 from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from shardscore.storage.schema import Layout
 Row = list[str]
 
 _MOST_TITLE_ROWS = 30
+_NAME = re.compile(r"|[^\W\d][\w.-]*( [\w.-]+){0,2}")
 _LABEL_NAMES = frozenset(["class", "category", "target", "labels"])
 
 
@@ -29,13 +32,12 @@ def find_header(rows: list[Row], request: Request, file_name: str) -> Header:
     body = rows[len(rows) // 2 :][-12:]
     width = Counter(map(len, body)).most_common(1)[0][0]
     body = [row for row in body if len(row) == width]
-    rows = [_uncommented(row, width) for row in rows]
+    rows = [_split_comment(row, width) for row in rows]
     at = None if request.header is False else _header_row(rows, body, request, file_name)
     if at is not None:
         return Header(_names(rows[at], rows[at + 1 :], width), True, at, at + 1)
     # Without a header nothing marks a title, so any row but a comment is data.
-    start = next((at for at, row in enumerate(rows) if not row[0].startswith("#")), 0)
-    start = 0 if rows[0][0][1:2].strip() else start  # An error such as #REF! is no comment.
+    start = next((at for at, row in enumerate(rows) if row[0].split()[:1] != ["#"]), 0)
     width = max(at + 1 for row in rows for at, cell in enumerate(row[:width]) if cell.strip())
     borrowed = _borrow_names(width, request.like)
     named = bool(borrowed and request.like and request.like.named)
@@ -43,43 +45,37 @@ def find_header(rows: list[Row], request: Request, file_name: str) -> Header:
 
 
 def _header_row(rows: list[Row], body: list[Row], request: Request, file_name: str) -> int | None:
-    filled = [at for at, column in enumerate(zip(*body, strict=True)) if "".join(column).strip()]
-    numeric = [at for at in filled if mostly_numeric(row[at] for row in body)]
-    top, like = rows[:_MOST_TITLE_ROWS], request.like
+    used = [at for at, column in enumerate(zip(*body, strict=True)) if "".join(column).strip()]
+    numeric = [at for at in used if mostly_numeric(row[at] for row in body)]
 
     def is_data(row: Row) -> bool:
         cells = [row[at] for at in numeric if at < len(row) and row[at].strip()]
-        return 2 * sum(map(is_numeric, cells)) > len(cells) and 2 * _filled(row) > len(filled)
+        return 2 * sum(map(is_numeric, cells)) > len(cells) and 2 * _filled(row) > len(used)
 
-    wide = [
-        at for at, row in enumerate(top) if _filled(row) >= max(len(filled) - 1, len(filled[:2]))
-    ]
-    start = next((at for at, row in enumerate(top) if is_data(row)), min(wide, default=0) + 1)
-    features = [name for name, _ in like.features] if like and like.named else []
-    known = [request.label or "label", *request.ids, *request.features, *request.ignore, *features]
-    wanted = {fold(name) for name in known if not is_numeric(name)}
-    with_names = [
-        at
-        for at, row in enumerate(top[: start + 1])
-        if wanted.intersection(map(fold, row))
-        or (features and [cell for cell in row if cell in features] == features)
-    ]
-    best = max(
-        with_names or [at for at in wide if at < start] or [start],
-        key=lambda at: _filled(rows[min(at, len(rows) - 1)]),
-    )
-    if with_names or request.header:
+    top, like = range(min(len(rows), _MOST_TITLE_ROWS)), request.like
+    wide = [at for at in top if _filled(rows[at]) >= max(len(used) - 1, min(len(used), 2))]
+    data_start = next((at for at in top if is_data(rows[at])), min(wide, default=0) + 1)
+    known = [at for at in top[: data_start + 1] if _has_known_names(rows[at], request)]
+    above = known or [at for at in wide if at < data_start]
+    best = max(above or top[: data_start + 1][-1:], key=lambda at: _filled(rows[at]))
+    if known or request.header:
         return best
-    if best == len(rows) or (like and like.columns and not like.named):
+    if like and like.columns and not like.named:
         return None
     row, below = rows[best], [other for other in rows[best + 1 :] if other != rows[best]]
     words = [at for at, cell in enumerate(row) if not is_numeric(cell)]
-    if any(other[at : at + 1] == [row[at]] for at in words for other in below):
-        return None  # A class's name, say, which no column would be called.
-    if best < start or _is_pandas_range(row, below) or _LABEL_NAMES & set(map(fold, row)):
+    # A word that comes again in its column is more likely a class than a name.
+    recurs = any(other[at : at + 1] == [row[at]] for at in words for other in below)
+    if above:
+        proved = len(row) >= len(used) and (numeric or all(map(_NAME.fullmatch, row)))
+        possible = bool(numeric) or not recurs
+    else:
+        proved = _is_pandas_range(row, below) or not _LABEL_NAMES.isdisjoint(map(fold, row))
+        possible = not recurs and _may_be_names(row, below, words)
+    if proved and not recurs:
         return best
-    if not (like and like.columns) and _may_be_names(row, below, words):
-        shown = ", ".join(row[:4]) + (", ..." if len(row) > 4 else "")
+    if possible and not (like and like.columns):
+        shown = textwrap.shorten(", ".join(row[:40]), 50, placeholder=" ...")
         finding = f"The first row of {file_name} ({shown}) could be a header or data."
         ask([Doubt(finding, "Say which with --header yes or --header no.")])
     return None
@@ -89,28 +85,30 @@ def _filled(row: Row) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
-def _uncommented(row: Row, width: int) -> Row:
+def _split_comment(row: Row, width: int) -> Row:
     """`numpy.savetxt` writes its header as a comment, whose words may stand between spaces."""
-    if (
-        row[0].startswith("#")
-        and len(row) != width
-        and len(words := " ".join(row)[1:].split()) == width
-    ):
-        return ["# " + words[0], *words[1:]]
-    return row
+    words = " ".join(row)[1:].split() if row[0].startswith("#") and len(row) != width else []
+    return ["# " + words[0], *words[1:]] if len(words) == width else row
+
+
+def _has_known_names(row: Row, request: Request) -> bool:
+    """Whether the row has a word that names a column in the options, or all training features."""
+    like = request.like
+    features = dict(like.features) if like and like.named else {}
+    names = [request.label or "label", *request.ids, *request.features, *request.ignore, *features]
+    if features and [cell for cell in row if cell in features] == list(features):
+        return True
+    cells = set(map(fold, row))
+    return any(fold(name) in cells and not is_numeric(name) for name in names)
 
 
 def _is_pandas_range(row: Row, below: list[Row]) -> bool:
     """Whether this is surely the header 0, 1, 2, ... of a frame that was made from an array."""
     cells = row if row[0] else row[1:]
-    if cells != [str(at) for at in range(len(cells))]:
+    if cells != [str(at) for at in range(len(cells))] or not below:
         return False
-    unlike = bool(below) and not any(cell.isdigit() for other in below for cell in other[1:])
-    return (
-        not row[0]
-        or (len(cells) > 1 and unlike)
-        or (len(cells) > 8 and not _steps(below[0] if below else []))
-    )
+    unlike = len(cells) > 1 and not any(cell.isdigit() for other in below for cell in other[1:])
+    return not row[0] or unlike or (len(cells) > 8 and not _steps(below[0]))
 
 
 def _steps(row: Row) -> list[float]:
