@@ -37,8 +37,29 @@ class Holds(Enum):
     """Arrays as NumPy prints long ones, with `...` for most of the values."""
 
 
-def _matches(column: pa.Array, pattern: str) -> Matrix:
-    return to_numpy(pc.match_substring_regex(column, pattern, ignore_case=True))
+_KINDS_OF_TEXT = {
+    Holds.NOTHING: f"^({MISSING})$",
+    Holds.NUMBERS: f"^({NUMERIC})$".replace(r"\d", "[0-9\uff10-\uff19]"),  # Full-width digits too.
+    Holds.SHORTENED_VECTORS: _SHORTENED,
+    Holds.VECTORS: cells.VECTOR,
+    Holds.UNREAD_VECTORS: _LIST_OF_NUMBERS,
+}
+
+
+def _kinds_of_text(column: pa.Array) -> Matrix:
+    """For each cell, the value of the first kind whose pattern it matches, or else of WORDS."""
+
+    def matches(rows: Matrix, pattern: str) -> Matrix:
+        chosen = column if len(rows) == len(column) else column.take(to_arrow(rows))
+        return to_numpy(pc.match_substring_regex(chosen, pattern, ignore_case=True))
+
+    kinds = np.full(len(column), Holds.WORDS.value, np.uint8)
+    rows = np.flatnonzero(matches(np.arange(len(column)), "|".join(_KINDS_OF_TEXT.values())))
+    for kind, pattern in _KINDS_OF_TEXT.items():
+        if len(rows):
+            found = matches(rows, pattern)
+            kinds[rows[found]], rows = kind.value, rows[~found]
+    return kinds
 
 
 class Contents:
@@ -87,41 +108,37 @@ class Contents:
         elif not cells.is_scalar(column.type):
             self._count(Holds.VECTORS, column, cells.has_values(column))
             return None
+        if column.null_count == len(column):
+            return None
         if column.type == pa.string() and not self.whole:
             self._count(Holds.NUMBERS, column, to_numpy(column.is_valid()))
             return None
         values, unreadable = cells.scalars(column, self._numbers)
-        values = values.astype(np.float64, copy=False)
-        filled = np.isfinite(values)
-        self.whole = self.whole and bool((values == np.rint(values))[filled].all())
-        if self.whole and len(self._offsets) < 2 and filled.any():
-            offsets = (values - np.arange(first_row, self.rows))[filled]
-            self._offsets |= {offsets.min(), offsets.max()}
         filled = ~np.isnan(values)
         filled[unreadable] = True
         self._count(Holds.NUMBERS, column, filled)
+        rows = np.flatnonzero(np.isfinite(values))
+        finite = values if len(rows) == len(values) else values[rows]
+        if self.whole and values.dtype.kind == "f":
+            self.whole = np.array_equal(finite, np.rint(finite))
+        if self.whole and len(self._offsets) < 2 and len(rows):
+            offsets = finite.astype(np.float64) - (first_row + rows)
+            self._offsets |= {offsets.min(), offsets.max()}
         return values if self.whole else None
 
     def _numbers_among_text(self, column: pa.Array) -> pa.Array:
         """Count the cells that are not numbers, and return the column with nulls in their place."""
         if (numbers := cells.plain_numbers(column, self._numbers.decimal)) is not None:
             return numbers
-        column = pc.utf8_trim_whitespace(column)
-        numeric = _matches(column, f"^({NUMERIC})$".replace(r"\d", "[0-9\uff10-\uff19]"))
-        rest = to_numpy(column.is_valid()) & ~numeric
-        for kind, pattern in (
-            (Holds.SHORTENED_VECTORS, _SHORTENED),
-            (Holds.VECTORS, cells.VECTOR),
-            (Holds.UNREAD_VECTORS, _LIST_OF_NUMBERS),
-        ):
-            if rest.any():
-                found = rest & _matches(column, pattern)
-                self._count(kind, column, found)
-                rest &= ~found
-        self._count(Holds.WORDS, column, rest)
-        if numeric.any():
-            numeric = numeric & ~_matches(column, f"^({MISSING})$")
-        return pc.if_else(to_arrow(numeric), column, texts([None])[0])
+        encoded = column.dictionary_encode()
+        distinct, codes = pc.utf8_trim_whitespace(encoded.dictionary), to_numpy(encoded.indices, -1)
+        kinds = np.append(_kinds_of_text(distinct), Holds.NOTHING.value)
+        present, kinds = set(map(Holds, np.unique(kinds).tolist())), kinds.take(codes)
+        for kind in (kind for kind in Holds if kind in present - {Holds.NOTHING, Holds.NUMBERS}):
+            self._count(kind, column, kinds == kind.value)
+        if Holds.NUMBERS not in present:
+            return pa.nulls(len(column))
+        return pc.if_else(to_arrow(kinds == Holds.NUMBERS.value), column, texts([None])[0])
 
     def _count(self, kind: Holds, column: pa.Array, chosen: Matrix) -> None:
         if count := int(np.count_nonzero(chosen)):
@@ -137,13 +154,13 @@ class DistinctCount:
         self._smallest = np.empty(0, np.uint64)
 
     def add(self, values: Matrix) -> None:
+        values = to_numpy(pc.unique(to_arrow(values.astype(np.float64, copy=False))))
         hashes = (values[np.isfinite(values)] + 0.0).view(np.uint64)  # Adding 0 turns -0 into 0.
         for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):  # MurmurHash3's mixing steps.
             hashes = (hashes ^ (hashes >> 33)) * np.uint64(factor)
         if len(self._smallest) == _KEPT_HASHES:
             hashes = hashes[hashes < self._smallest[-1]]
-        distinct = pc.unique(to_arrow(np.concatenate([self._smallest, hashes])))
-        self._smallest = np.sort(to_numpy(distinct))[:_KEPT_HASHES]
+        self._smallest = np.union1d(self._smallest, hashes)[:_KEPT_HASHES]
 
     def count(self) -> int:
         if len(self._smallest) < _KEPT_HASHES:

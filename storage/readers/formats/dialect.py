@@ -17,6 +17,8 @@ def detect_separator(head: str, request: Request) -> str:
     if lines and _names_one_column(lines[0], request):
         return _NO_SEPARATOR
     marks = [mark for mark in _SEPARATORS if mark in "".join(lines[len(lines) // 2 :])]
+    if any(mark in lines[0] for mark in marks if mark != " "):
+        marks = [mark for mark in marks if mark != " "]  # The spaces are inside the cells.
     if len(marks) < 2:
         return marks[0] if marks else ","
     import clevercsv
