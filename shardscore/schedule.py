@@ -103,7 +103,7 @@ def apply(
 def _define(broker: "Broker", schedule: Schedule, definition: Definition) -> dict[str, Any]:
     from shardscore.jobs.schedules.alerts import fleets_with
 
-    _ = schedule.store.id
+    schedule.store.mark_current_format()
     while schedule.definition != definition:
         advance(schedule, now := datetime.now(UTC))
         _append(broker, schedule, log.Defined(definition, now))
@@ -155,6 +155,7 @@ def _change(
     while True:
         if schedule.definition is None:
             raise _unknown(schedule.store, name)
+        schedule.store.mark_current_format()
         advance(schedule, datetime.now(UTC), hold=hold)
         if schedule.definition and _append(broker, schedule, event(schedule)):
             return schedule

@@ -69,7 +69,8 @@ class Supervisor:
         broker, fleet = self.broker, self.fleet
         broker.check()
         broker.check_versions()
-        _ = broker.store.id
+        broker.store.mark_current_format()
+        _ = broker.store.id  # Read now, since the heartbeat must not wait for the store.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
         location = broker.store.location
