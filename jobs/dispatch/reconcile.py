@@ -10,9 +10,6 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from importlib import import_module
-from types import SimpleNamespace
-from typing import Any
 
 import msgspec
 from cachetools.func import ttl_cache
@@ -20,7 +17,8 @@ from cachetools.func import ttl_cache
 from shardscore.errors import BrokerError, DamagedFileError, StoreError
 from shardscore.jobs.dispatch.broker import GPU_QUEUE, QUEUES, STEP_QUEUE, URGENT_QUEUE, Broker
 from shardscore.jobs.dispatch.broker.leases import KEEP_SECONDS
-from shardscore.jobs.job import Job, Outcome, failure
+from shardscore.jobs.job import Job
+from shardscore.jobs.outcome import Outcome, failure
 from shardscore.jobs.step import Action, Step
 
 log = logging.getLogger(__name__)
@@ -90,18 +88,25 @@ def _refill_line(broker: Broker, job: Job, queued: set[str]) -> bool:
 
 
 def _ready_steps(broker: Broker, job: Job) -> list[Step] | None:
-    """None for a job that has ended, which leaves the index, or that does not exist yet."""
-    if not job.is_submitted():
-        return None
+    """None for a job that does not exist yet, or that has ended and so leaves the index."""
     if (unsaved := unsaved_failure(broker, job)) is not None:
         job.finish(unsaved)
-    if (steps := job.next_steps()) or not job.has_ended():
-        return steps
+    if not job.has_ended():
+        if not (job := current(job)).is_submitted():
+            return None
+        if job.input_is_read() or (ending := job.ending()) is None:
+            return job.next_steps()
+        job.finish(ending)  # Its submitter has died.
     job.deactivate()
     broker.forget(job.id)
     if not job.has_ended() and job.is_submitted():  # It was resumed just now.
         job.activate()
     return None
+
+
+def current(job: Job) -> Job:
+    """The job as it now stands: a schedule's is submitted anew if its first submitter dies."""
+    return job if job.is_current() else Job(job.store, job.id)
 
 
 def add_to_line(broker: Broker, job: Job, steps: list[Step]) -> None:
@@ -130,6 +135,8 @@ def enqueue_after(broker: Broker, job: Job, finished: Step) -> None:
     is_shard = finished.action in (Action.SCORE, Action.ENCODE)
     if is_shard and (enqueue_next(broker, job, 1) or broker.leases.held(job.id, most=1)):
         return  # The last of them to finish will look in the store.
+    if finished.action is Action.SCORE and not job.input_is_read():
+        return  # The submitter will hand over the next.
     reconcile(broker, [job], at_once=True)
 
 
@@ -160,15 +167,3 @@ def refusal(broker: Broker, job: Job) -> str | None:
 def warn_once(message: str) -> None:
     """Once in ten minutes, since what is tried each second goes wrong each second."""
     log.warning("%s", message)
-
-
-def _later(module: str, name: str) -> Any:
-    """The old names, until api.py has switched."""
-    return lambda *given: getattr(import_module(f"{__package__}.{module}"), name)(*given)
-
-
-def Reconciler(broker: Broker) -> Any:
-    return SimpleNamespace(everything=None)
-
-
-cluster_view, wait = _later("client", "cluster_view"), _later("wait", "wait")

@@ -9,7 +9,7 @@ import msgspec
 from shardscore.errors import StoreError
 from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.dispatch.reconcile import Backlog, reconcile
-from shardscore.jobs.job import Job
+from shardscore.jobs.job import JOB_ID, Job
 from shardscore.version import VERSION
 
 BUSY_SECONDS, IDLE_SECONDS = 0.9, 20
@@ -59,7 +59,7 @@ class Rounds:
         store = self._broker.store
         names = store.names("active")
         if SCHEDULES_CHANGED in names:
-            names.remove(SCHEDULES_CHANGED)
             store.delete(f"active/{SCHEDULES_CHANGED}")
             self._broker.notices.report_change("schedules")
-        self._jobs = {name: self._jobs.get(name) or Job(store, name) for name in names}
+        ids = filter(JOB_ID.fullmatch, names)
+        self._jobs = {job_id: self._jobs.get(job_id) or Job(store, job_id) for job_id in ids}

@@ -8,8 +8,9 @@ from contextlib import suppress
 from shardscore.errors import BrokerError, StoreError
 from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.dispatch.client import why_waiting
-from shardscore.jobs.dispatch.reconcile import reconcile, rest_after, unsaved_failure
-from shardscore.jobs.job import Job, Outcome, Progress
+from shardscore.jobs.dispatch.reconcile import current, reconcile, rest_after, unsaved_failure
+from shardscore.jobs.job import Job, Progress
+from shardscore.jobs.outcome import Outcome
 from shardscore.storage.store import StoreUnavailableError
 
 log = logging.getLogger(__name__)
@@ -67,8 +68,10 @@ class _Waiter:
 
     def _check(self) -> Outcome | None:
         """Look for an ending that nobody has been able to record, or else for a cause of delay."""
-        broker, job = self._broker, self._job
-        Job.find(job.store, job.id)  # It may have been removed.
+        broker = self._broker
+        job = self._job = current(self._job)
+        if job.owner() is None:
+            Job.find(job.store, job.id)  # Raises if it has been removed.
         if outcome := job.ending() or unsaved_failure(broker, job):
             return outcome
         if self._mend:

@@ -1,11 +1,12 @@
 """Moving a schedule on to a given time. Any number of processes may do so at once."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice, takewhile
 
-from shardscore.errors import DamagedFileError
-from shardscore.jobs.cleanup import needed_baselines, remove_job
-from shardscore.jobs.job import Job, job_ids, new_job_id
+from shardscore.errors import DamagedFileError, InputError, NewerFormatError
+from shardscore.jobs.cleanup import is_over, needed_baselines, remove_job
+from shardscore.jobs.job import JOB_ID, Job, job_ids, new_job_id
 from shardscore.jobs.schedules.definition import PINNED
 from shardscore.jobs.schedules.log import (
     Claimed,
@@ -15,6 +16,7 @@ from shardscore.jobs.schedules.log import (
     Skipped,
     schedule_names,
 )
+from shardscore.jobs.spec import is_model_file
 from shardscore.storage.store import Store
 
 _SLOTS_AN_EVENT = 10_000
@@ -35,7 +37,7 @@ def ended(schedule: Schedule) -> Finished | None:
         return None
     time = datetime.fromtimestamp(outcome.time, UTC)
     if outcome.state != "succeeded":
-        return Finished(outcome.state, outcome.error, time=time)
+        return Finished(outcome.state, outcome.error, had_job=job.is_submitted(), time=time)
     try:
         report = job.report()
     except DamagedFileError as error:
@@ -71,16 +73,27 @@ def _due(schedule: Schedule, now: datetime, hold: str | None) -> Event | None:
 
 def protected_jobs(store: Store) -> set[str]:
     """The jobs that schedules still need: pinned, unfinished, or named in their options."""
-    needed: set[str | None] = set()
-    for schedule in (Schedule(store, name) for name in schedule_names(store)):
-        options = schedule.definition.options if schedule.definition else {}
-        needed |= {options.get("baseline"), options.get("model_from"), schedule.pinned}
-        if schedule.current:
-            needed |= {
-                schedule.current.claim.job_id,
-                schedule.current.claim.options.get("baseline"),
-            }
-    return {name for name in needed if name and name != PINNED}
+    needed: set[str] = set()
+    for name in schedule_names(store):
+        try:
+            needed |= _needed_jobs(Schedule(store, name))
+        except (DamagedFileError, NewerFormatError):  # Then it may need any job that it mentions.
+            for path, _, _ in store.files(f"schedules/{name}"):
+                needed.update(JOB_ID.findall(store.read(path).decode(errors="replace")))
+    return needed
+
+
+def _needed_jobs(schedule: Schedule) -> set[str]:
+    needed = {schedule.pinned} if schedule.pinned else set()
+    option_sets = [schedule.definition.options] if schedule.definition else []
+    if schedule.current:
+        needed.add(schedule.current.claim.job_id)
+        option_sets.append(schedule.current.claim.options)
+    for name in {given.get(key) for given in option_sets for key in ("baseline", "model_from")}:
+        if name and name != PINNED and not is_model_file(name):
+            with suppress(InputError):
+                needed.add(Job.find(schedule.store, name).id)
+    return needed
 
 
 def prune(schedule: Schedule) -> None:
@@ -95,5 +108,5 @@ def prune(schedule: Schedule) -> None:
         active = job_ids(store, "active")
         for name in surplus - protected_jobs(store) - needed_baselines(store, active):
             job = Job(store, str(name))
-            if job.has_ended() or not job.is_submitted():
+            if is_over(job):
                 remove_job(job)

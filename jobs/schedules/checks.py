@@ -16,10 +16,22 @@ from shardscore.jobs.spec import clean_options, with_absolute_paths
 _OWN_KEYS = ("cron", "timezone", "notify_env", "keep")
 
 
+def python_modules(options: dict[str, Any]) -> frozenset[str]:
+    models = (str(options.get(name)).split(":") for name in ("model_from", "encoder"))
+    return frozenset(parts[1] for parts in models if parts[0] == "python" and len(parts) > 1)
+
+
+def refuse_name(options: dict[str, Any]) -> None:
+    if options.get("name") is not None:
+        raise InputError("A schedule takes no --name: its jobs carry the schedule's own. Drop it.")
+
+
 def checked_definition(schedule: Schedule, given: dict[str, Any], folder: Path) -> Definition:
-    from shardscore.jobs.submit.submit import rehearse, resolve
+    from shardscore.jobs.submit.resolve import resolve
+    from shardscore.jobs.submit.submit import rehearse
 
     given = {key.replace("-", "_"): value for key, value in given.items()}
+    refuse_name(given)
     own = {key: given.pop(key) for key in _OWN_KEYS if key in given}
     options = with_absolute_paths(clean_options(given), folder)
     for name in ("baseline", "model_from"):
@@ -34,11 +46,11 @@ def checked_definition(schedule: Schedule, given: dict[str, Any], folder: Path) 
     if definition == schedule.definition:
         return definition
     today = definition.options_for(datetime.now(UTC), None)
-    if any(map(definition.is_dated, ("train", "train_labels", "model_from"))):
+    if any(map(definition.is_dated, ("train", "train_labels", "model_from", "encoder"))):
         resolve(schedule.store, today)
     else:  # A dated test set, or an empty folder, may not have its rows yet.
         test = options.get("test", "")
         awaited = any(map(definition.is_dated, ("test", "test_labels")))
         awaited |= os.path.isdir(test) and not os.listdir(test)
-        rehearse(schedule.store, today, with_test=not awaited)
+        rehearse(schedule.store, today, with_test=not awaited, allowed_python=python_modules(given))
     return definition

@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfo
 import msgspec
 from cronsim import CronSim, CronSimError
 
-from shardscore.errors import InputError
-from shardscore.jobs.spec import DATA_OPTIONS, Options
+from shardscore.errors import InputError, NewerFormatError
+from shardscore.jobs.spec import DATA_OPTIONS, JobSpec, Options
 
 PINNED = "pinned"
 _NICKNAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0"}
@@ -18,7 +18,15 @@ _NICKNAMES |= {"@monthly": "0 0 1 * *", "@yearly": "0 0 1 1 *"}
 _DATE = re.compile(r"\{date(?::([^{}]+))?\}")
 
 
-class Definition(msgspec.Struct, frozen=True, kw_only=True):
+def require_known(options: Options) -> None:
+    """A run with a newer release's options is left to that release, instead of being failed."""
+    if unknown := options.keys() - set(JobSpec.__struct_fields__):
+        raise NewerFormatError(
+            f"This shardscore knows no option {min(unknown)!r}. Upgrade shardscore on this machine."
+        )
+
+
+class Definition(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cron: str
     timezone: str = "UTC"
     options: dict[str, Any]
@@ -61,8 +69,9 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True):
 
     def options_for(self, slot: datetime, pinned: str | None) -> Options:
         """The job's options, with the slot's local date in its paths and the baseline filled in."""
+        require_known(self.options)
         local, options = slot.astimezone(ZoneInfo(self.timezone)), dict(self.options)
-        for name in filter(self.is_dated, (*DATA_OPTIONS, "model_from")):
+        for name in filter(self.is_dated, (*DATA_OPTIONS, "model_from", "encoder")):
             options[name] = _DATE.sub(lambda m: local.strftime(m[1] or "%Y-%m-%d"), options[name])
         if options.get("baseline") == PINNED:
             options["baseline"] = pinned

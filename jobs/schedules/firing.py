@@ -1,46 +1,61 @@
 """Making the job of a run that has been claimed."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
+from shardscore.errors import JobFailedError
 from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.dispatch.client import enqueue
-from shardscore.jobs.job import Job, failure
-from shardscore.jobs.schedules.log import Finished, Schedule
-from shardscore.storage.store import StoreUnavailableError
+from shardscore.jobs.dispatch.client import StepFeeder, enqueue
+from shardscore.jobs.job import JOB_ID, Job
+from shardscore.jobs.outcome import Outcome, failure
+from shardscore.jobs.schedules.definition import PINNED, require_known
+from shardscore.jobs.schedules.log import Claimed, Schedule
+from shardscore.storage.store import Store, StoreUnavailableError
 
-SUBMIT = "submit"
-"""The name under which a submitter holds its lease and counts its tries."""
-
-_MANUAL_GRACE = timedelta(seconds=30)  # `run-now` submits its own job, unless it is killed.
+_MANUAL_GRACE = timedelta(seconds=30)  # How long `run-now` has to take its job in hand.
 
 
-def needs_submitting(schedule: Schedule, now: datetime) -> bool:
-    assert schedule.current
-    claim = schedule.current.claim
-    if Job(schedule.store, claim.job_id).is_submitted():
+def needs_submitting(store: Store, claim: Claimed, now: datetime) -> bool:
+    """Whether a supervisor should submit this run's job. `run-now` submits its own."""
+    job = Job(store, claim.job_id)
+    if job.input_is_read() or job.has_ended():
         return False
-    return not claim.manual or now - claim.slot > _MANUAL_GRACE
+    require_known(claim.options)
+    if not claim.manual:
+        return True
+    owner = job.owner()
+    return owner.is_gone(store, job.folder) if owner else now - claim.slot > _MANUAL_GRACE
 
 
 def fire(
     schedule: Schedule, job_id: str, broker: Broker, allowed_python: frozenset[str] = frozenset()
 ) -> str | None:
-    """Submit a claimed run's job, reading its inputs now. Record and return why not, if not."""
+    """Submit a claimed run's job, reading its inputs now. If that fails, record and return why."""
     from shardscore.jobs.submit.submit import submit
 
-    options = schedule.runs[job_id].claim.options
+    options = dict(schedule.runs[job_id].claim.options)
+    if schedule.name not in ("latest", PINNED) and not JOB_ID.fullmatch(schedule.name):
+        options["name"] = schedule.name
     try:
-        job = submit(schedule.store, options, runs_it=False, job_id=job_id)
+        job = submit(
+            schedule.store,
+            options,
+            job_id=job_id,
+            workers=broker.expected_workers(),
+            on_step=StepFeeder(broker),
+            allowed_python=allowed_python,
+        )
     except StoreUnavailableError:
         raise
+    except JobFailedError as error:  # The job has recorded it, unless a rival has taken over.
+        return str(error)
     except Exception as error:
-        give_up(schedule, job_id, cause := str(failure(error).error))
-        return cause
+        give_up(Job(schedule.store, job_id), outcome := failure(error))
+        return outcome.error
     enqueue(broker, job)
     return None
 
 
-def give_up(schedule: Schedule, job_id: str, cause: str) -> None:
-    schedule.refresh()
-    while schedule.runs[job_id].finish is None and not Job(schedule.store, job_id).is_submitted():
-        schedule.append(Finished("failed", cause, had_job=False, time=datetime.now(UTC)))
+def give_up(job: Job, outcome: Outcome) -> None:
+    """The schedule finds a run's ending in its job's folder, even if the job never had a plan."""
+    if not job.input_is_read():
+        job.finish(outcome)

@@ -5,6 +5,7 @@ from typing import Any
 from shardscore.jobs.job import Job
 from shardscore.jobs.schedules.advance import ended
 from shardscore.jobs.schedules.log import Finished, Run, Schedule
+from shardscore.jobs.spec import JobSpec
 
 _FROM_THE_FINISH = (
     "state",
@@ -53,7 +54,7 @@ def _blank_row(schedule: Schedule, finish: Finished) -> dict[str, Any]:
 def run_row(schedule: Schedule, run: Run, finish: Finished) -> dict[str, Any]:
     return _blank_row(schedule, finish) | {
         "job_id": run.claim.job_id if finish.had_job else None,
-        "tags": {},
+        "tags": JobSpec(tag=tuple(run.claim.options.get("tag", ()))).tags,
         "input_unchanged": finish.input_hash is not None and finish.input_hash == run.earlier_hash,
         "manual": run.claim.manual,
         "pinned": run.claim.job_id == schedule.pinned,

@@ -11,6 +11,7 @@ from shardscore.cli import options as shared
 from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import show
 from shardscore.jobs.reports.text import percent, table
+from shardscore.jobs.schedules.checks import refuse_name
 from shardscore.jobs.spec import merge_job_file
 from shardscore.storage import open_store
 
@@ -58,7 +59,7 @@ def _listing(described: list[dict[str, Any]]) -> str:
 @click.option(
     "--keep", type=int, metavar="N", help="Store only the last N runs and the pinned one."
 )
-@shared.job_options
+@shared.some_job_options(lambda option: option != "name")
 @_named
 def add(name: str, job_file: str | None, **options: Any) -> None:
     """Add a schedule. Paths may hold {date}; `--baseline pinned` compares with its first good run.
@@ -68,7 +69,8 @@ def add(name: str, job_file: str | None, **options: Any) -> None:
       shardscore schedule add nightly --cron '0 2 * * *' --train train.parquet \\
         --test 'incoming/{date}/*.parquet' --baseline pinned --notify-env SLACK_URL
     """
-    added = schedules.add(name, **cluster(), **merge_job_file(job_file, options))
+    refuse_name(options := merge_job_file(job_file, options))
+    added = schedules.add(name, **cluster(), **options)
     show(
         added,
         "\n  ".join(

@@ -3,7 +3,6 @@
 import os
 import resource
 import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import shardscore
 from shardscore import JobFailedError
 from shardscore.jobs.dispatch.broker import STEP_QUEUE, Broker
+from shardscore.jobs.dispatch.broker.leases import LEASE_SECONDS, MOST_LOSSES, MOST_TRIES
 from shardscore.storage import open_store
 from tests.harness import COMMAND, Snag, blobs, family, is_alive, send, step_process, until
 
@@ -28,6 +28,18 @@ def assert_undisturbed(job, **options):
 
 def results(job):
     return Path(f".shardscore/jobs/{job.job_id}/results")
+
+
+def lease_key(cluster, job, step):
+    return until(lambda: cluster.redis.keys(f"*:lease:{job.job_id}:{step}"))[0]
+
+
+def outlive_a_lease(cluster, job, step):
+    """Wait until Redis has dropped a key that was set after the step's lease, and for as long."""
+    owner = cluster.redis.get(key := lease_key(cluster, job, step))
+    cluster.redis.set("never renewed", 1, ex=LEASE_SECONDS)
+    until(lambda: not cluster.redis.exists("never renewed"))
+    assert cluster.redis.get(key) == owner
 
 
 @pytest.mark.parametrize("victim", ["child", "worker", "fleet"])
@@ -53,11 +65,11 @@ def test_a_killed_supervisor_leaves_no_workers_behind(cluster, ready):
     until(lambda: not any(map(is_alive, processes)))
 
 
-def test_a_signal_to_the_whole_group_lets_the_step_finish(cluster):
+def test_sigterm_to_every_process_lets_the_step_finish(cluster):
     fleet = cluster.fleet(1)
     job, snag = cluster.submit_snagged(0, **JOB)
     snag.wait()
-    os.killpg(fleet.pid, signal.SIGTERM)
+    send([fleet, *family(cluster.worker_on(job, 0)["pid"])], signal.SIGTERM)
     until(lambda: "Stopping" in cluster.log())
     snag.release()
     assert fleet.wait(60) == 0
@@ -98,16 +110,16 @@ def test_a_killed_reducer(cluster):
     assert_undisturbed(job)
 
 
-@pytest.mark.parametrize("away_seconds", [None, 0, 60])
-def test_redis_is_flushed_or_comes_back_empty(cluster, away_seconds):
+@pytest.mark.parametrize("fault", ["flushed", "restarted"])
+def test_redis_is_flushed_or_comes_back_empty(cluster, fault):
     cluster.fleet(1)
     job, snag = cluster.submit_snagged(3, **JOB)
     waiter = cluster.spawn([*COMMAND, "wait", job.job_id])
     snag.wait()
-    cluster.redis.flushall() if away_seconds is None else cluster.stop_redis()
+    cluster.redis.flushall() if fault == "flushed" else cluster.stop_redis()
     snag.release()
-    if away_seconds is not None:
-        time.sleep(away_seconds)
+    if fault == "restarted":
+        until(lambda: "Still waiting" in cluster.log())
         assert "Cannot use Redis" in job.status()["note"]
         cluster.start_redis()
     assert waiter.wait(120) == 0
@@ -129,7 +141,7 @@ def test_a_slow_first_shard_keeps_its_place_and_its_lease(cluster):
     job, snag = cluster.submit_snagged(0, **(options := JOB | {"test_rows": 12, "shard_rows": 1}))
     snag.wait()
     until(lambda: job.status()["shards"]["done"] == 11)
-    time.sleep(10)  # Longer than a lease.
+    outlive_a_lease(cluster, job, 0)
     assert [w["step"] for w in cluster.workers() if w["step"]] == [f"{job.job_id}:0"]
     snag.release()
     assert_undisturbed(job, **options)
@@ -150,6 +162,30 @@ def test_a_shard_that_always_kills_its_process_fails_only_its_job(cluster):
     assert job.status()["shards"]["done"] >= 3
     snag.restore()
     assert_undisturbed(job.resume())
+
+
+def test_a_shard_outlives_more_lost_workers_than_it_has_tries(cluster):
+    cluster.fleet(1)
+    job, snag = cluster.submit_snagged(0, **(options := JOB | {"shard_rows": 400}))
+    for _ in range(MOST_TRIES + 1):
+        snag.wait()
+        snag.renew()
+        send(victims := family(cluster.worker_on(job, 0)["pid"]), signal.SIGKILL)
+        until(lambda victims=victims: not any(map(is_alive, victims)))
+        cluster.redis.delete(lease_key(cluster, job, 0))  # As it would lapse.
+        cluster.redis.delete(*cluster.redis.keys("*:held:*"))
+    snag.wait()
+    snag.release()
+    assert_undisturbed(job, **options)
+
+
+def test_a_shard_that_always_takes_its_whole_worker_with_it_fails_in_the_end(cluster):
+    job, broker = cluster.submit(**JOB), Broker(cluster.url, open_store())
+    for _ in range(MOST_LOSSES):
+        broker.leases.start_try(job.job_id, "3")
+    cluster.fleet(1)
+    with pytest.raises(JobFailedError, match="Shard 3 lost its whole worker on 20 tries"):
+        job.wait(timeout=120)
 
 
 def test_a_hung_step_is_ended_by_the_time_limit(cluster):
@@ -182,18 +218,23 @@ def many_shards():
     return ["--train", "data.npz", "--test", "data.npz", "--shard-rows", 2]
 
 
-def test_a_submitter_killed_while_sharding_leaves_no_job(cluster, many_shards, cli):
+def test_shards_are_scored_during_the_submit_whose_death_fails_the_job(cluster, many_shards):
+    cluster.fleet(1)
     submitter = cluster.spawn([*COMMAND, "submit", *many_shards])
-    until(lambda: list(Path().glob(".shardscore/jobs/*/shards/*")))
+    until(lambda: len(list(Path().glob(".shardscore/jobs/*/shards/*"))) > 20)
+    submitter.send_signal(signal.SIGSTOP)
+    job = shardscore.get_job("latest")
+    until(lambda: job.status()["shards"]["done"] > 10)
+    assert job.status()["state"] == "running"
     submitter.kill(), submitter.wait()
-    assert cli("jobs", "--json").json == []
-    assert len(cli("gc", "--older-than", 0, "--json").json["abandoned"]) == 1
-    assert [path.name for path in Path(".shardscore").rglob("*.*")] == ["store.json"]
+    until(lambda: not os.listdir(".shardscore/active"))
+    with pytest.raises(JobFailedError, match="submitter ended before"):
+        job.result()
 
 
 def test_a_submitter_killed_after_sharding_loses_nothing(cluster, many_shards):
     submitter = cluster.spawn([*COMMAND, "submit", *many_shards[:4], "--wait"])
-    until(shardscore.list_jobs)
+    until(lambda: any(job["rows"] for job in shardscore.list_jobs()))
     submitter.kill()
     cluster.redis.flushall()
     cluster.fleet(1)

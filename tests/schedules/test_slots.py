@@ -8,7 +8,7 @@ import pytest
 import shardscore
 from shardscore import InputError, schedule
 from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.job import Job, Owner
+from shardscore.jobs.job import Job
 from shardscore.jobs.schedules import advance, firing, log
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.storage import open_store
@@ -87,12 +87,12 @@ def test_a_missing_input_fails_its_run_and_the_next_still_fires():
     assert night(nightly, 3)["accuracy"] == 1
 
 
-def test_a_run_whose_only_process_died_does_not_hold_up_the_schedule(monkeypatch):
+def test_a_run_whose_only_process_died_does_not_hold_up_the_schedule():
     nightly = defined(test="train.csv", id=None)
     advance.advance(nightly, START.replace(day=2))
     job_id = fire(nightly)
-    Job(nightly.store, job_id).own(runs_it=True)
-    monkeypatch.setattr(Owner, "is_known_dead", lambda _: True)
+    with Job(nightly.store, job_id).owned(runs_it=True):
+        pass
     advance.advance(nightly, START.replace(day=3))
     assert [run["state"] for run in schedule.history("nightly")] == ["failed", "queued"]
 

@@ -82,8 +82,6 @@ class PrivateCluster:
         reconcile(self._broker, [job], at_once=True)
         wait(self._broker, job, progress, None, mend)
 
-    __call__ = run
-
     def _are_all_started(self) -> bool:
         if not self._all_started:
             self._fleet.keep(self._size)

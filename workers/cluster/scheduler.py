@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 from shardscore.errors import BrokerError
 from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.dispatch.reconcile import warn_once
-from shardscore.jobs.job import failure
+from shardscore.jobs.outcome import failure
 from shardscore.jobs.schedules import alerts
 from shardscore.jobs.schedules.advance import advance, prune
 from shardscore.jobs.schedules.firing import needs_submitting
@@ -72,7 +72,7 @@ class Scheduler:
         schedule = self._schedules.get(name) or Schedule(self._broker.store, name)
         self._schedules[name] = schedule
         advance(schedule, now)
-        if schedule.current and needs_submitting(schedule, now):
+        if schedule.current and needs_submitting(schedule.store, schedule.current.claim, now):
             self._submitters.start(schedule, schedule.current.claim.job_id)
         self._alert(schedule)
         if self._pruned_at.get(name) != schedule.length:

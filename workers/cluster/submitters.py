@@ -9,9 +9,12 @@ import subprocess
 import sys
 import threading
 
+from shardscore.errors import StoreError
 from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.dispatch.broker.leases import MOST_LOSSES, MOST_TRIES
-from shardscore.jobs.schedules.firing import SUBMIT, fire, give_up
+from shardscore.jobs.job import Job
+from shardscore.jobs.outcome import Outcome
+from shardscore.jobs.schedules.firing import fire, give_up
 from shardscore.jobs.schedules.log import Schedule
 from shardscore.storage import open_store
 from shardscore.storage.store import StoreUnavailableError
@@ -19,6 +22,9 @@ from shardscore.workers.cluster.processes import WorkerSettings, child_environme
 from shardscore.workers.logs import log_to_stderr
 
 log = logging.getLogger(__name__)
+
+_SUBMIT = "submit"
+"""The step's name in leases and in counts of tries."""
 
 
 class Submitters:
@@ -29,11 +35,12 @@ class Submitters:
     def start(self, schedule: Schedule, job_id: str) -> None:
         """Start to submit a claimed run's job, unless someone is doing so."""
         leases = self._broker.leases
-        if job_id in self._processes or not leases.hold(job_id, SUBMIT, self._name):
+        if job_id in self._processes or not leases.hold(job_id, _SUBMIT, self._name):
             return
-        earlier = leases.start_try(job_id, SUBMIT)
+        earlier = leases.start_try(job_id, _SUBMIT)
         if earlier.failed >= MOST_TRIES or earlier.lost >= MOST_LOSSES:
-            give_up(schedule, job_id, f"Reading the input killed its process {sum(earlier)} times.")
+            cause = f"Reading the input killed its process {sum(earlier)} times."
+            give_up(Job(schedule.store, job_id), Outcome("failed", cause))
             return
         log.info("Schedule %s starts job %s.", schedule.name, job_id)
         self._processes[job_id] = subprocess.Popen(
@@ -46,7 +53,7 @@ class Submitters:
     def renew_leases(self) -> None:
         for job_id, process in list(self._processes.items()):
             if process.poll() is None:
-                self._broker.leases.hold(job_id, SUBMIT, self._name)
+                self._broker.leases.hold(job_id, _SUBMIT, self._name)
             else:
                 self._end_try(job_id, failed=process.returncode != 0)
 
@@ -58,8 +65,8 @@ class Submitters:
             self._end_try(job_id, failed=False)
 
     def _end_try(self, job_id: str, *, failed: bool) -> None:
-        self._broker.leases.end_try(job_id, SUBMIT, failed=failed)
-        self._broker.leases.release(job_id, SUBMIT, self._name)
+        self._broker.leases.end_try(job_id, _SUBMIT, failed=failed)
+        self._broker.leases.release(job_id, _SUBMIT, self._name)
         self._processes.pop(job_id).communicate()
 
 
@@ -76,8 +83,9 @@ def main(name: str, job_id: str) -> None:
     try:
         store = open_store()
         fire(Schedule(store, name), job_id, Broker(None, store), settings.allowed_python)
-    except StoreUnavailableError as error:  # The supervisor starts another, and no try is spent.
+    except StoreError as error:  # The supervisor starts another. An outage spends no try.
         log.warning("%s", error)
+        sys.exit(0 if isinstance(error, StoreUnavailableError) else 1)
 
 
 if __name__ == "__main__":

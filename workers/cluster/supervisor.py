@@ -15,7 +15,7 @@ from contextlib import suppress
 from shardscore.errors import BrokerError, InputError
 from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.dispatch.rounds import Rounds, last_round
-from shardscore.jobs.job import failure
+from shardscore.jobs.outcome import failure
 from shardscore.jobs.schedules.alerts import webhook_variables
 from shardscore.workers.cluster.processes import MOST_WORKERS, Fleet, WorkerSettings
 from shardscore.workers.cluster.scheduler import Scheduler

@@ -5,19 +5,28 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache, lru_cache
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import TYPE_CHECKING
 
+from cachetools import LRUCache
 from cachetools.func import ttl_cache
 from celery import shared_task, signals
 
-from shardscore.errors import BrokerError, DamagedFileError, InputError, ShardscoreError
+from shardscore.errors import (
+    BrokerError,
+    DamagedFileError,
+    InputError,
+    NewerFormatError,
+    ShardscoreError,
+)
 from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.dispatch.broker.connection import TASK
 from shardscore.jobs.dispatch.broker.leases import MOST_LOSSES, MOST_TRIES, Tries
 from shardscore.jobs.dispatch.reconcile import enqueue_after, fail, refuse, warn_once
-from shardscore.jobs.job import Job, Outcome, failure
+from shardscore.jobs.job import Job
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.outcome import Outcome, failure
 from shardscore.jobs.step import Action, Step
 from shardscore.storage import open_store
 from shardscore.storage.store import StoreUnavailableError
@@ -32,6 +41,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2
+
+_started_jobs = LRUCache[str, Job](maxsize=64)
 
 
 @cache
@@ -49,19 +60,13 @@ def runner() -> "Runner":
     from shardscore.workers.compute.resources import Resources
     from shardscore.workers.runner import Runner
 
-    return Runner(Resources(device="gpu" if me().has_gpu else "cpu"), me().name)
+    resources = Resources(device="gpu" if me().has_gpu else "cpu")
+    return Runner(resources, me().name, me().allowed_python)
 
 
 @ttl_cache(ttl=0.5)
 def count_sharers() -> machine.Sharers:
     return broker().roster.count_sharers(machine.host_id(), machine.shared_groups(), me().name)
-
-
-@lru_cache(maxsize=64)
-def _started_job(job_id: str) -> Job:
-    job = Job(broker().store, job_id)
-    job.mark_started()
-    return job
 
 
 @signals.setup_logging.connect  # type: ignore[untyped-decorator]
@@ -92,6 +97,8 @@ def run_step(job_id: str, step_text: str) -> None:
                 step = Step.parse(step_text)
                 if _attempt(job, step):
                     enqueue_after(broker(), job, step)
+    except NewerFormatError as error:
+        refuse(broker(), Job(broker().store, job_id), str(error))
     except ShardscoreError as error:  # Reconciling delivers the step again.
         warn_once(str(error))
 
@@ -101,15 +108,21 @@ def _open_job(job_id: str) -> Job | None:
     job = Job(broker().store, job_id)
     if job.has_ended():
         return None
-    if not job.is_submitted():
+    if (known := _started_jobs.get(job_id)) and known.is_current():
+        return known
+    if job.is_submitted():
+        kind_of(job.plan.setup.spec)  # Both raise for a job from a newer release.
+        job.mark_started()
+        _started_jobs[job_id] = job
+        return job
+    if job.owner() is None:
         reason = (
             f"It is not in {job.store.location} on {socket.gethostname()}, although that store "
             "has the same id as the job's. If one is a copy of the other, delete store.json in "
             "the copy, which gives it an id of its own, and start workers on it."
         )
         refuse(broker(), job, reason)
-        return None
-    return _started_job(job_id)
+    return None
 
 
 def _attempt(job: Job, step: Step) -> bool:
@@ -139,9 +152,11 @@ def _try(job: Job, step: Step) -> bool:
         counters.RETRIES.inc()
     try:
         _execute(job, step)
-    except (BrokerError, StoreUnavailableError):
+    except (BrokerError, NewerFormatError, StoreUnavailableError):
         raise
     except Exception as error:
+        if not _is_due(job, step):
+            return False
         failed, outcome = True, failure(error, f"In {step.name}: ")
         log.warning("Step failed. %s", outcome.error, extra={"fields": _fields(job, step)})
         if earlier.failed + 1 >= MOST_TRIES or isinstance(error, InputError | DamagedFileError):
@@ -149,6 +164,13 @@ def _try(job: Job, step: Step) -> bool:
     finally:
         leases.end_try(job.id, str(step), failed=failed)
     return not failed
+
+
+def _is_due(job: Job, step: Step) -> bool:
+    """Not if its message is left over from before the job was submitted anew."""
+    with suppress(DamagedFileError):
+        return job.is_current() and step in job.next_steps()
+    return True
 
 
 def _cause_to_give_up(step: Step, earlier: Tries) -> str | None:
@@ -172,7 +194,7 @@ def _execute(job: Job, step: Step) -> None:
     resources.threads = machine.threads(sharers)
     resources.memory_bytes = machine.memory_bytes(sharers)
     started = time.perf_counter()
-    rows, rejected = runner().execute(job, step), 0
+    rows, rejected = runner().run(job, step)
     seconds = time.perf_counter() - started
     if me().logs_steps:
         figures = {"rows": rows, "rejected": rejected, "seconds": round(seconds, 3)}

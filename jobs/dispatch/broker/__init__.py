@@ -6,7 +6,6 @@ Only this package speaks to Redis, and whatever goes wrong there is raised as a 
 import os
 import socket
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any, Literal
 
 import msgspec
@@ -45,9 +44,6 @@ class Broker:
     @property
     def celery(self) -> Any:
         return self._connection.celery
-
-    def explained(self) -> nullcontext[None]:
-        return nullcontext()
 
     def check(self) -> None:
         """Raise a BrokerError that says why this Redis cannot serve a fleet, if it cannot."""
@@ -130,7 +126,10 @@ class Broker:
 
     def expected_workers(self) -> int:
         """How many workers a new job can count on, with those that autoscaling would start."""
-        return max(1, sum(fleet.most_workers for fleet in self.members("fleet")))
+        try:
+            return max(1, sum(fleet.most_workers for fleet in self.members("fleet")))
+        except BrokerError:
+            return 1
 
     def idle_reason(self) -> str | None:
         """Why this store's jobs cannot advance, if they cannot."""
