@@ -18,6 +18,8 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     """The names that the file gave to its label codes 0, 1, ..."""
     ids: list[str] = []
     slices: list[str] = []
+    predictions: list[str] = []
+    """The column that `--prediction` names, if any."""
     image_shape: list[int] | None = None
     left_out: list[str] = []
     text: bool = False

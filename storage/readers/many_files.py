@@ -92,6 +92,7 @@ def follow(
         return None
     names = dict(zip(source.layout.ids, layout.ids, strict=False))
     names |= zip(source.layout.slices, layout.slices, strict=False)
+    names |= zip(source.layout.predictions, layout.predictions, strict=False)
 
     def rename(batch: Batch) -> Batch:
         batch.columns = {names[k]: column for k, column in batch.columns.items() if k in names}

@@ -50,6 +50,8 @@ class Request:
     """The rows go to a user's model or encoder, so one column of text may be the input."""
     without_features: bool = False
     """Only the label, id and slice columns are wanted. Batches then have a width of 0."""
+    predictions: tuple[str, ...] = ()
+    """The column of predictions that already exist, if any. Batches hold it beside the ids."""
     labels_optional: bool = False
     """A training set may lack labels, as for `neighbours`."""
 

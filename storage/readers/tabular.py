@@ -25,6 +25,7 @@ from shardscore.storage.readers.source import (
 )
 from shardscore.storage.schema import Layout
 
+_COLUMNS_PER_COPY = 16  # Few enough to stay in the cache while rows are gathered from them.
 _TEXT_WIDTH = 256  # A text takes about the room of this many features.
 
 
@@ -40,7 +41,7 @@ def table_source(
     same_columns = Layout(features=[(n, 1) for n in in_file], named=table.named, columns=in_file)
     later_tables = later and partial(later, replace(request, like=same_columns))
     layout, features = choose_roles(table, request, later_tables)
-    passed = list(dict.fromkeys(layout.ids + layout.slices))
+    passed = list(dict.fromkeys(layout.ids + layout.slices + layout.predictions))
     others = passed if layout.label is None else [*passed, layout.label]
     untyped: set[str | None] = {
         name for name in others if table.untyped or name in table.partitions
@@ -68,7 +69,7 @@ def table_source(
                 values = cells.text_values(chunk[names[0]], names[0], problems, trim=table.untyped)
             else:
                 if not table.numbers.is_proved:
-                    ask(table.numbers.learn(cells.with_marks(chunk.select(numeric).columns)))
+                    ask(table.numbers.learn(cells.with_marks(chunk.select(numeric))))
                 values = _numbers(chunk, table, request, features, problems)
                 values = _as_whole(checked(values, layout, problems))
             if watch:
@@ -100,7 +101,7 @@ def _numbers(
     kind, *other_kinds = set(chunk.schema.types)
     one_each = all(width == 1 for _, width in features.widths)
     if one_each and not other_kinds and cells.is_number(kind) and kind != pa.float16():
-        return _transposed(chunk)
+        return _transposed(chunk, kind)
     parts = []
     for (name, width), stored in zip(features.widths, chunk.itercolumns(), strict=True):
         column = cells.plain(stored)
@@ -116,13 +117,16 @@ def _numbers(
     return narrow(np.ascontiguousarray(np.concatenate([part.T for part in parts]).T))
 
 
-def _transposed(chunk: pa.Table) -> Matrix:
+def _transposed(chunk: pa.Table, kind: pa.DataType) -> Matrix:
     """Rows from columns of one numeric type. Arrow's own transposition is slower than NumPy's."""
     parts = []
     for batch in filter(len, chunk.to_batches()):
-        has_nulls = any(column.null_count for column in batch.columns)
-        by_column = np.asarray(batch.to_tensor(has_nulls, row_major=False))
-        parts.append(np.ascontiguousarray(narrow(by_column)))
+        null_to_nan = pa.types.is_floating(kind) or any(c.null_count for c in batch.columns)
+        by_column = narrow(np.asarray(batch.to_tensor(null_to_nan, row_major=False)))
+        parts.append(np.empty(by_column.shape, by_column.dtype))
+        for start in range(0, chunk.num_columns, _COLUMNS_PER_COPY):
+            strip = slice(start, start + _COLUMNS_PER_COPY)
+            parts[-1][:, strip] = by_column[:, strip]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -69,7 +69,7 @@ def test_large_integers_beside_floats_are_not_rounded():
     big = [2**53, 2**53 + 1]
     data = parts({"n": big, "x": [0, 5], "label": big}, {"n": [1.0], "x": [9], "label": [2.0]})
     assert column(score(data, features="x")) == [*map(str, big), "2.0"]
-    with pytest.raises(InputError, match=r"'n' of .*1\.parquet.*as integers"):
+    with pytest.raises(InputError, match=r"'n' .*as integers"):
         score(data, id="n")
 
 

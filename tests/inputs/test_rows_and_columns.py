@@ -103,7 +103,7 @@ def test_labels_match_by_value_or_case_and_keep_their_spelling():
     spellings = ["NA", "no", "007", "7", "7.0", "No"]
     table = "x,label\n" + "".join(f"{2 * at},{label}\n" for at, label in enumerate(spellings))
     assert column(run(table, table)) == spellings
-    assert run(table, "x,label\n2,NO\n").report["unseen_labels"] == ["NO"]
+    assert run(table, "x,label\n2,NO\n0,NA\n").report["unseen_labels"] == ["NO"]
 
 
 def test_continuous_labels_are_refused():

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -73,9 +73,10 @@ def blank_rows(table: pa.Table, problems: Problems) -> pa.Table:
     return table.take(pc.if_else(to_arrow(broken), nulls, to_arrow(rows)))
 
 
-def with_marks(columns: Iterable[pa.Array | pa.ChunkedArray]) -> Iterator[str]:
+def with_marks(table: pa.Table) -> Iterator[str]:
     """The cells of text that could show a decimal mark."""
-    for column in map(plain, columns):
+    places = [at for at, kind in enumerate(table.schema.types) if not is_number(kind)]
+    for column in (plain(table[at]) for at in places):
         content = bytes(column.buffers()[2] or b"") if column.type == pa.string() else b""
         if b"." in content or b"," in content:
             marked = pc.match_substring_regex(column, r"^[^\[a-df-z]*[.,]\d[^\[a-df-z]*$")

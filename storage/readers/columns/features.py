@@ -54,7 +54,7 @@ def _first_rows(table: Table, name: str) -> Contents:
 
 def _learn_decimal_mark(table: Table, names: list[str]) -> list[Doubt]:
     ColumnNames(table.name, table.sample.column_names).find_all(names)  # Refuses repeated names.
-    return table.numbers.learn(cells.with_marks(table.sample[name] for name in names))
+    return table.numbers.learn(cells.with_marks(table.sample.select(names)))
 
 
 def named_features(table: Table, request: Request, names: list[str], rest: list[str]) -> Features:

@@ -35,13 +35,15 @@ def choose_roles(
     ids = [] if no_ids else look_up("--id", request.ids, required=is_test)
     slices = look_up("--slice", request.slices, required=is_test)
     ignored = look_up("--ignore", request.ignore, required=like is None)
-    label = _label(table, columns, request, {*ids, *slices, *ignored})
+    predictions = look_up("--prediction", request.predictions, required=True)
+    claimed = {*ids, *slices, *ignored, *predictions}
+    label = _label(table, columns, request, claimed)
     named = _given_features(table, columns, request)
     if label in (named or ()):
         raise InputError(f"Column {label!r} of {table.name} cannot be both label and feature.")
     if both := {label, *(named or ())}.intersection(ignored):
         raise InputError(f"Column {both.pop()!r} of {table.name} is needed. Drop it from --ignore.")
-    taken = {label, *ids, *slices, *ignored, *(named or ())}
+    taken = {label, *claimed, *(named or ())}
     others = [name for name in names if name not in taken]
     if like and named is None and not table.named and len(others) == like.width:
         named, others = others, []
@@ -66,6 +68,7 @@ def choose_roles(
         label=label,
         ids=ids if request.ids else found,
         slices=slices,
+        predictions=predictions,
         image_shape=next(reversed(features.pictures.values()), None),
         left_out=table.left_out + left_out,
         text=features.text,

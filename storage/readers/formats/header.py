@@ -95,7 +95,8 @@ def _has_known_names(row: Row, request: Request) -> bool:
     """Whether the row has a word that names a column in the options, or all training features."""
     like = request.like
     features = dict(like.features) if like and like.named else {}
-    names = [request.label or "label", *request.ids, *request.features, *request.ignore, *features]
+    names = [request.label or "label", *request.ids, *request.features, *request.ignore]
+    names += [*request.slices, *request.predictions, *features]
     if features and [cell for cell in row if cell in features] == list(features):
         return True
     cells = set(map(fold, row))
