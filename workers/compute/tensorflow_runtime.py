@@ -3,13 +3,18 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
+from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+log = logging.getLogger(__name__)
+
+Out = TypeVar("Out")
 
 
 @contextmanager
@@ -33,14 +38,67 @@ with _silenced():
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     GPUS = tf.config.list_physical_devices("GPU")
 
-__all__ = ["GPUS", "on_device", "tf"]
+__all__ = ["GPUS", "gpu_works", "on_device", "run_on_device", "tf"]
+
+# A full or exclusive GPU fails to open, or to take a copy, with an internal or unknown error.
+_GPU_FAILURES = (
+    tf.errors.ResourceExhaustedError,
+    tf.errors.InternalError,
+    tf.errors.UnavailableError,
+    tf.errors.UnknownError,
+)
+_started_in_process: int | None = None
+
+
+def run_on_device(resources: Resources, work: Callable[[], Out]) -> Out:
+    """Call `work` under `on_device`. If the GPU cannot do it, call it again on the CPU.
+
+    `resources.device` then stays "cpu". `work` must not depend on tensors that are on the GPU.
+    """
+    if resources.device == "gpu":
+        try:
+            with on_device(resources):
+                return work()
+        except _GPU_FAILURES as error:
+            why = error.message.strip().partition("\n")[0]
+            log.warning("Using the CPU, because the GPU is full or in use (%s).", why)
+            resources.device = "cpu"
+    with on_device(resources):
+        return work()
 
 
 def on_device(resources: Resources) -> Any:
-    """A context that places operations on the worker's device."""
-    with suppress(RuntimeError):  # Both are fixed once TensorFlow has run anything.
-        tf.config.threading.set_intra_op_parallelism_threads(resources.threads)
+    """A context that places operations on the worker's device. Enter it before any other use."""
+    global _started_in_process
+    if _started_in_process is None:
+        _started_in_process = os.getpid()
+    elif _started_in_process != os.getpid():
+        raise InputError(
+            "TensorFlow cannot run in a process that was forked after it had started. Start "
+            'processes by the "spawn" method: multiprocessing.get_context("spawn").'
+        )
+    with suppress(RuntimeError):  # Each setting is fixed once TensorFlow has run anything.
+        if tf.config.threading.get_intra_op_parallelism_threads() == 0:
+            tf.config.threading.set_intra_op_parallelism_threads(resources.threads)
     with suppress(RuntimeError):
-        for gpu in GPUS:
-            tf.config.experimental.set_memory_growth(gpu, True)
+        _configure_gpus(resources.device)
     return tf.device("GPU:0" if resources.device == "gpu" else "CPU:0")
+
+
+def _configure_gpus(device: str) -> None:
+    """Left alone, TensorFlow opens every visible GPU and takes all of its memory."""
+    gpus = tf.config.get_visible_devices("GPU")
+    if device == "cpu":
+        tf.config.set_visible_devices([], "GPU")
+    elif not any(tf.config.get_logical_device_configuration(gpu) for gpu in gpus):
+        for gpu in gpus:  # The caller has set no memory limit of its own.
+            tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def gpu_works() -> bool:
+    """Whether a GPU can multiply now. Ask in another process: a failure can abort this one."""
+    if not GPUS:
+        return False
+    resources = Resources(device="gpu")
+    run_on_device(resources, lambda: tf.matmul(tf.ones((8, 8)), tf.ones((8, 8))).numpy())
+    return resources.device == "gpu"
