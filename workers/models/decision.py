@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscore.array_type import Array
+from shardscore.workers.compute import lanes
 from shardscore.workers.compute.jit import inline, kernel
 from shardscore.workers.compute.resources import Resources
+from shardscore.workers.compute.simd import at_most, load1, loadable, lowest_bit, splat, total
 from shardscore.workers.models.prediction import Logits, Votes
 
 NO_RANK = 2**31 - 1
@@ -45,10 +47,10 @@ def decide(
         if isinstance(scores, Votes):
             _decide_votes(scores, truth, part.start, part.stop, decision)
         else:
-            into = Decision(*(column[part] for column in decision))
-            _decide_logits(scores.block(part), scores.are_probabilities, truth[part], into)
+            block = loadable(scores.block(part))
+            _decide_logits(block, scores.are_probabilities, truth, part.start, decision)
 
-    most = 2**16 if isinstance(scores, Votes) else max(16, min(2**12, 2**17 // classes))
+    most = 2**16 if isinstance(scores, Votes) else max(24, min(2**14, 240_000 // classes))
     resources.map(decide_part, resources.batches(count, most, least=min(most, 1024)))
     return decision
 
@@ -71,9 +73,9 @@ def leader(classes: Array, weights: Array, count: int, first_wins: bool) -> tupl
 def _decide_votes(votes: Votes, truth: Array, start: int, stop: int, into: Decision) -> None:
     for row in range(start, stop):
         classes, weights = votes.classes[row], votes.weights[row]
-        count, total = votes.counts[row], votes.totals[row]
+        count, weight_sum = votes.counts[row], votes.totals[row]
         best, into.tied[row] = leader(classes, weights, count, votes.first_listed_wins)
-        into.prediction[row], into.confidence[row] = classes[best], weights[best] / total
+        into.prediction[row], into.confidence[row] = classes[best], weights[best] / weight_sum
         true_slot, true_weight, ahead = 0, 0.0, 0
         for slot in range(count):
             if classes[slot] == truth[row]:
@@ -82,25 +84,45 @@ def _decide_votes(votes: Votes, truth: Array, start: int, stop: int, into: Decis
             wins_tie = slot < true_slot if votes.first_listed_wins else classes[slot] < truth[row]
             ahead += (weights[slot] > true_weight) | ((weights[slot] == true_weight) & wins_tie)
             if len(into.probabilities):
-                into.probabilities[row, classes[slot]] = weights[slot] / total
-        into.label_probability[row] = true_weight / total
+                into.probabilities[row, classes[slot]] = weights[slot] / weight_sum
+        into.label_probability[row] = true_weight / weight_sum
         into.label_rank[row] = ahead if true_weight > 0 else NO_RANK
 
 
-def _decide_logits(logits: Array, are_probabilities: bool, truth: Array, into: Decision) -> None:
-    logits = shares = logits.astype(np.float64, copy=False)
-    rows, classes = np.arange(len(logits)), logits.shape[1]
-    into.prediction[:] = best = logits.argmax(axis=1)
-    top = logits[rows, best][:, None]
-    if not are_probabilities:
-        shares = np.exp(logits - top)
-        shares /= shares.sum(axis=1, keepdims=True)
-    into.confidence[:], into.tied[:] = shares[rows, best], (logits == top).sum(axis=1) > 1
-    known = (truth >= 0) & (truth < classes)
-    true = np.where(known, truth, 0)
-    level = logits[rows, true][:, None]
-    ahead = (logits > level) | ((logits == level) & (np.arange(classes) < true[:, None]))
-    into.label_rank[:] = np.where(known, ahead.sum(axis=1), NO_RANK)
-    into.label_probability[:] = shares[rows, true] * known
-    if len(into.probabilities):
-        into.probabilities[:] = shares
+@kernel
+def _decide_logits(
+    scores: Array, are_probabilities: bool, truth: Array, first_row: int, into: Decision
+) -> None:
+    """Two passes over each row: one for its top score, and one for everything else."""
+    classes, doubles = scores.shape[1], into.confidence
+    for place in range(len(scores)):
+        row, start = first_row + place, place * classes
+        known = 0 <= truth[row] < classes
+        label = truth[row] if known else 0
+        top = lanes.greatest_score(scores, start, classes, doubles)
+        level = load1(scores, start + label)
+        best, leaders, ahead = 0, 0, 0
+        sums = label_shares = splat(0.0)
+        for at in range(0, classes, 8):
+            shares = values = lanes.load_scores(scores, start + at, classes - at, doubles)
+            leading = lanes.at_least(values, top)
+            if leading and not leaders:
+                best = at + lowest_bit(leading)
+            leaders += lanes.count_bits(leading)
+            before_label = (1 << min(max(label - at, 0), 8)) - 1
+            above = ~at_most(values, level) & 0xFF
+            ahead += lanes.count_bits(above | (lanes.at_least(values, level) & before_label))
+            if not are_probabilities:
+                shares = lanes.exponential(values - splat(top))
+                sums = sums + shares
+                label_shares = label_shares + (shares - lanes.zero_lane(shares, label - at))
+            if len(into.probabilities):
+                lanes.store_part(into.probabilities, row * classes + at, classes - at, shares)
+        if not are_probabilities:
+            share_sum = total(sums)
+            top, level = 1 / share_sum, total(label_shares) / share_sum
+            for column in range(classes if len(into.probabilities) else 0):
+                into.probabilities[row, column] /= share_sum
+        into.prediction[row], into.confidence[row], into.tied[row] = best, top, leaders > 1
+        into.label_probability[row] = level if known else 0.0
+        into.label_rank[row] = ahead if known else NO_RANK

@@ -1,13 +1,27 @@
-"""Scoring with softmax weights. Logits are float64 sums in feature order, with the bias last."""
+"""Scoring with softmax weights.
+
+The winning class is defined by float64 logits: products added in feature order, the bias last.
+Larger models are scored in float32 first, and a row is done again in float64 if the bound on its
+rounding error leaves the winner in doubt, or is too wide for a good probability. That choice
+depends on the row alone, so batches, threads and processors change no result.
+"""
+
+import math
+from typing import Any
 
 import numpy as np
 
 from shardscore.array_type import Array
+from shardscore.workers.compute import lanes, products
 from shardscore.workers.compute.jit import kernel
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.simd import load1, load8, loadable, splat, store
-from shardscore.workers.models.fingerprints import fingerprints
+from shardscore.workers.compute.simd import load8, loadable
+from shardscore.workers.models.fingerprints import KnownRows, fingerprints
 from shardscore.workers.models.prediction import Logits, Prediction
+
+_MOST_WEIGHTS_IN_FLOAT64 = 512  # Up to here, float32 would save next to nothing.
+_WIDEST_ERROR = 0.005  # For the bound on a logit. Real errors are hundreds of times smaller.
+_UNDERFLOW = 1e-15  # Added to both lengths in the bound, it covers values too small for float32.
 
 
 class SoftmaxModel:
@@ -15,37 +29,84 @@ class SoftmaxModel:
         self, weights: Array, bias: Array, known_rows: Array, resources: Resources
     ) -> None:
         """`known_rows` holds the sorted fingerprints of the training rows, or is empty."""
-        self._bias, self._known_rows, self._resources = bias, known_rows, resources
-        padded = np.pad(weights, ((0, 0), (0, -len(bias) % 8)))
-        self._panels = padded.reshape(len(weights), -1, 8).transpose(1, 0, 2).copy()
+        self._known_rows = KnownRows(known_rows) if len(known_rows) else None
+        self._resources = resources
+        self._exact = self._first = _Multiplier(weights, bias, np.float64)
+        if weights.size > _MOST_WEIGHTS_IN_FLOAT64:
+            self._first = _Multiplier(weights, bias, np.float32)
 
     def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        def logits(part: slice) -> Array:
-            products = np.empty((len(features[part]), len(self._panels) * 8))
-            _multiply(loadable(features[part]), self._panels, products)
-            return np.asarray(products[:, : len(self._bias)] + self._bias)
+        columns = {"fingerprint": fingerprints(features, self._resources)}
+        if self._known_rows:
+            columns["repeat"] = self._known_rows.contain(columns["fingerprint"])
+        return Prediction(Logits(lambda part: self.logits(features[part])), columns)
 
-        if len(self._known_rows) == 0:
-            return Prediction(Logits(logits))
-        prints = fingerprints(features)
-        places = np.searchsorted(self._known_rows, prints)
-        repeat = self._known_rows.take(places, mode="clip") == prints
-        return Prediction(Logits(logits), {"fingerprint": prints, "repeat": repeat})
+    def logits(self, features: Array) -> Array:
+        logits, doubtful = self._first.logits(features)
+        if len(doubtful):
+            logits[doubtful] = self._exact.logits(features[doubtful])[0]
+        return logits
+
+
+class _Multiplier:
+    """The weights in one precision."""
+
+    def __init__(self, weights: Array, bias: Array, dtype: Any) -> None:
+        width, self._classes = weights.shape
+        with np.errstate(over="ignore"):  # Weights past float32's range leave every row in doubt.
+            self._weights = products.padded_copy(weights, dtype)
+        self._bias = products.padded_copy(bias[None], np.float64)
+        self._unscaled = products.padded_zeros(2, width, dtype)
+        self._unscaled[1] = 1
+        self._error_per_length = 0.0
+        if dtype == np.float32:
+            # A term is rounded with each factor, along its chunk, and as the chunks are added.
+            # Cauchy-Schwarz bounds the sum of the terms' sizes; 1% covers the lengths' own error.
+            roundings = 2 + min(width, products.CHUNK) + math.ceil(width / products.CHUNK)
+            longest = np.linalg.norm(weights, axis=0).max() + _UNDERFLOW
+            self._error_per_length = 1.01 * roundings * 2.0**-24 * float(longest)
+
+    def logits(self, features: Array) -> tuple[Array, Array]:
+        """The float64 logits, and the rows for which this precision is not enough."""
+        count, dtype = len(features), self._weights.dtype
+        height = max(products.block_height(count, self._classes), 1)
+        block = products.padded_zeros(height, len(self._weights), dtype)
+        sums = products.padded_zeros(height, self._classes, dtype)
+        logits, errors = np.empty((count, self._classes)), np.empty(count)
+        model = self._weights, self._bias, self._error_per_length
+        _score(loadable(features), self._unscaled, *model, block, sums, logits, errors)
+        return logits, np.flatnonzero(errors > _WIDEST_ERROR)
 
 
 @kernel
-def _multiply(data: Array, panels: Array, products: Array) -> None:
-    """Four rows by eight classes at a time. A short last group repeats the last row."""
-    count, width = data.shape
-    for panel in range(len(panels)):
-        for a in range(0, count, 4):
-            b, c, d = min(a + 1, count - 1), min(a + 2, count - 1), min(a + 3, count - 1)
-            sum_a = sum_b = sum_c = sum_d = splat(0.0)
-            for column in range(width):
-                weights = load8(panels, (panel * width + column) * 8)
-                sum_a = sum_a + splat(load1(data, a * width + column)) * weights
-                sum_b = sum_b + splat(load1(data, b * width + column)) * weights
-                sum_c = sum_c + splat(load1(data, c * width + column)) * weights
-                sum_d = sum_d + splat(load1(data, d * width + column)) * weights
-            for row, sums in ((a, sum_a), (b, sum_b), (c, sum_c), (d, sum_d)):
-                store(products, row * products.shape[1] + panel * 8, sums)
+def _score(
+    data: Array,
+    unscaled: Array,
+    weights: Array,
+    bias: Array,
+    error_per_length: float,
+    block: Array,
+    sums: Array,
+    logits: Array,
+    errors: Array,
+) -> None:
+    """Fill in each row's logits and their error bound, which is infinite if the winner is open."""
+    classes = logits.shape[1]
+    for start in range(0, len(data), len(block)):
+        count = min(len(block), len(data) - start)
+        for place in range(count):
+            squared_length = products.load_row(data, start + place, unscaled, block, place)
+            errors[start + place] = error_per_length * (np.sqrt(squared_length) + _UNDERFLOW)
+        products.clear(sums)
+        products.multiply_add(block, weights, sums, count, len(weights), True)
+        for place in range(count):
+            row = start + place
+            for at in range(0, classes, 8):
+                values = load8(sums, place * sums.shape[1] + at) + load8(bias, at)
+                lanes.store_part(logits, row * classes + at, classes - at, values)
+        if error_per_length > 0:
+            for row in range(start, start + count):
+                top = lanes.greatest_score(logits, row * classes, classes, logits)
+                within_reach = top - 2 * errors[row] - 2.0**-50 * abs(top)
+                if lanes.count_reaching(logits, row * classes, classes, logits, within_reach) != 1:
+                    errors[row] = np.inf
