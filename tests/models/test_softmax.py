@@ -67,7 +67,7 @@ def test_sgd_records_each_epoch_stops_early_and_writes_tensorboard_logs():
     assert len(logs.Tensors("accuracy")) == len(epochs)
 
 
-def test_one_class_and_streamed_training(monkeypatch):
+def test_one_class_and_a_tiny_memory_budget(monkeypatch):
     assert shardscore.run(([[0], [1]], ["a", "a"]), ([[5]], ["a"]), model="softmax").accuracy == 1
     resident = shardscore.run(**harness.blobs(), model="softmax")
     monkeypatch.setenv("SHARDSCORE_MEMORY_GB", "0.000001")
@@ -93,7 +93,7 @@ def test_a_model_is_reused_from_its_job_and_from_its_export():
         pd.DataFrame(x, columns=list("abcdef")).assign(label=y) for x, y in harness.blobs().values()
     )
     for model in ("knn", "softmax"):
-        first = shardscore.run(train, test, model=model, scale="standard", k=3, out=model)
+        first = shardscore.run(train, test, model=model, scale="standard", out=model)
         for origin in [first.job_id, "softmax/model.npz"][: 1 + (model == "softmax")]:
             again = shardscore.run(test=test.iloc[:, ::-1], model_from=origin)
             assert again.predictions.equals(first.predictions)

@@ -1,1 +1,1 @@
-"""Softmax regression: trained in TensorFlow, scored in a fixed order of summation."""
+"""Softmax regression: training, and scoring that is the same on every processor."""

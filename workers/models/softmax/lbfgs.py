@@ -1,104 +1,124 @@
 """The default solver: L-BFGS on mean cross-entropy + |W|² / (2 C n), with the bias unpenalised.
 
-It is preconditioned by the Hessian's diagonal in the basis of the features' principal axes, which
-it estimates on a sample and refreshes as the fit sharpens. Parameters are one matrix: a row for
-each feature, then the bias.
+It stops on a bound, and never because progress is slow. The penalty alone bends the objective, so
+the optimum lies at most sum(gradient² / (2 penalty)) below the present value: the duality gap.
+
+Large problems start in float32, and go on in float64 if that cannot close the gap.
 """
 
 from collections import deque
-from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscore.array_type import Array
+from shardscore.workers.models.softmax.line_search import State, search_line
 from shardscore.workers.models.softmax.objective import Examples
+from shardscore.workers.models.softmax.preconditioner import Preconditioner
 
+TOLERANCE = 1e-3
+"""A fit has converged when its objective is within this share of the optimum."""
 MOST_ITERATIONS = 3000
+
 _MEMORY = 20
-_WINDOW, _TOLERANCE = 8, 1.5e-4  # Stop when so many iterations gain under this share of the loss.
-_MOST_ROTATED_FEATURES = 2048  # Past this the eigenvectors cost more than they save.
+_PATIENCE = 25  # Iterations that gain nothing, after which a precision is given up.
+_POLISHING_STEPS = 4  # Newton's steps past convergence, which a small problem can well afford.
+_NO_LOSS = 1e-100  # Only one class, or no penalty on classes that can be separated.
 
 
-class Solver:
-    def __init__(self, examples: Examples, sample: Array, penalty_weights: Array) -> None:
-        """`sample` holds some rescaled rows; `penalty_weights` undo the rescaling in |W|²."""
-        self._examples, self._penalty_weights = examples, penalty_weights
-        self._sample = np.pad(sample, ((0, 0), (0, 1)), constant_values=1)
-        self._basis: Array | None = None
-        rotated = self._sample
-        if sample.shape[1] <= _MOST_ROTATED_FEATURES:
-            moments = (self._sample.T @ self._sample) / (10 * len(sample))
-            moments += np.diag(np.append(penalty_weights / examples.count, 0))
-            self._basis = np.linalg.eigh(moments)[1]
-            rotated = self._sample @ self._basis
-        self._squares = np.square(rotated)
+class Solution(NamedTuple):
+    state: State
+    history: list[float]
+    """The objective at each iteration."""
+    converged: bool
 
-    def solve(self, c: float, start: Array) -> tuple[Array, list[float], bool]:
-        """The parameters, the objective at each iteration, and whether it has converged."""
-        penalty = np.append(self._penalty_weights / (c * self._examples.count), 0)[:, None]
 
-        def evaluate(point: Array) -> tuple[float, Array]:
-            loss, by_weights, by_bias = self._examples.gradient(point[:-1], point[-1])
-            pull = penalty * point
-            return loss + float(np.vdot(pull, point)) / 2, np.vstack([by_weights, by_bias]) + pull
+def solve(examples: Examples, penalty: Array, start: Array, most_iterations: int) -> Solution:
+    """Minimise the examples' loss + sum(penalty * weights²) / 2, with each feature's penalty."""
+    solver = _Solver(examples, penalty, start)
+    state = solver.evaluate(start)
+    solver.history.append(state.value)
+    state = solver.descend(state, most_iterations)
+    if (
+        solver.dtype == np.float32
+        and not solver.converged
+        and len(solver.history) <= most_iterations
+    ):
+        solver.dtype = np.float64
+        state = solver.descend(solver.evaluate(state.point), most_iterations)
+    return Solution(state, [*solver.history[:-1], state.value], solver.converged)
 
-        point = start
-        value, gradient = evaluate(point)
-        history, pairs = [value], deque[tuple[Array, Array, float]](maxlen=_MEMORY)
-        precondition = self._preconditioner(point, penalty)
-        for iteration in range(1, MOST_ITERATIONS):
-            direction = _direction(gradient, pairs, precondition)
-            slope, step = float(np.vdot(gradient, direction)), 1.0
-            while -slope * step > 1e-9 * value + 1e-12:
-                reached, next_gradient = evaluate(point + step * direction)
-                if reached <= value + 1e-4 * step * slope:
+
+class _Solver:
+    def __init__(self, examples: Examples, penalty: Array, start: Array) -> None:
+        self._examples, self._penalty = examples, np.append(penalty, 0)[:, None]
+        self._preconditioner = Preconditioner(examples, classes=start.shape[1])
+        self.dtype: Any = np.float64 if self._preconditioner.is_small else np.float32
+        self.history: list[float] = []
+        self.converged = False
+
+    def evaluate(self, point: Array) -> State:
+        self._preconditioner.passes += 1
+        evaluation, pull = self._examples.evaluate(point, self.dtype), self._penalty * point
+        value = evaluation.loss + float(np.vdot(pull, point)) / 2
+        noise = 10 * float(np.finfo(self.dtype).eps) * value
+        return State(point, value, evaluation.gradient + pull, evaluation, noise)
+
+    def descend(self, state: State, most_iterations: int) -> State:
+        """Iterate until the gap is closed, or until this precision can gain no more."""
+        pairs = deque[tuple[Array, Array, float]](maxlen=_MEMORY)
+        polishing = _POLISHING_STEPS if self._preconditioner.is_small else 0
+        last_gain, least_gap, idle = state.value, np.inf, 0
+        while idle < _PATIENCE and np.isfinite(state.value):
+            ridge = self._ridge(state)
+            gap = float((np.square(state.gradient) / ridge[:, None]).sum() / 2)
+            self.converged |= gap <= TOLERANCE * (state.value - gap) or state.value < _NO_LOSS
+            polishing -= self.converged
+            finished = polishing < 0 or gap <= 1e-16 * state.value or state.value < _NO_LOSS
+            if finished or len(self.history) > most_iterations:
+                break
+            idle += 1
+            if gap < 0.9 * least_gap or state.value < last_gain - state.noise:
+                last_gain, least_gap, idle = state.value, min(gap, least_gap), 0
+            try:
+                if self._preconditioner.refresh(state, ridge, self.dtype):
+                    pairs.clear()
+            except np.linalg.LinAlgError:  # The values are beyond this precision's range.
+                break
+            reached = search_line(self.evaluate, state, self._direction(state.gradient, pairs))
+            if reached is None:
+                if not pairs or self.converged:
                     break
-                step *= max(0.1, -slope * step / (2 * (reached - value - slope * step)))
-            else:  # No gain is left that float32 can see, unless the stored pairs misled.
-                if not pairs:
-                    return point, history, True
-                pairs.clear()
+                pairs.clear()  # They may have misled it.
                 continue
-            move, turn = step * direction, next_gradient - gradient
-            if (curvature := float(np.vdot(move, turn))) > 0:
-                pairs.append((move, turn, curvature))
-            point, value, gradient = point + move, reached, next_gradient
-            history.append(value)
-            window = max(_WINDOW, len(history) // 8)
-            if len(history) > window and history[-1 - window] - value < _TOLERANCE * value:
-                return point, history, True
-            if iteration < 4 or iteration % 4 == 0:
-                precondition = self._preconditioner(point, penalty)
-        return point, history, False
+            move, turn = reached.point - state.point, reached.gradient - state.gradient
+            if (bend := float(np.vdot(move, turn))) > 0:
+                pairs.append((move, turn, bend))
+            state = reached
+            self.history.append(state.value)
+        return state
 
-    def _preconditioner(self, point: Array, penalty: Array) -> Callable[[Array], Array]:
-        logits = self._sample @ point.astype(np.float32)
-        odds = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -30))
-        shares = odds / odds.sum(axis=1, keepdims=True)
-        doubt = shares * (1 - shares)
-        doubt += doubt.mean() / 10 + 1e-9  # The sample misses most of a rare class's hard rows.
-        curvature = (self._squares.T @ doubt) / len(doubt) + 1e-12
-        if (basis := self._basis) is None:
-            return lambda vector: vector / (curvature + penalty)
-        diagonal = (curvature + np.square(basis.T) @ penalty).astype(np.float32)
-        return lambda vector: basis @ ((basis.T @ vector.astype(np.float32)) / diagonal)
+    def _ridge(self, state: State) -> Array:
+        """The curvature that each feature, and then the bias, can be relied on to have.
 
+        Where the penalty is next to nothing, a billionth of one row's loss stands in for it. The
+        bias has none, but only ever needs to move as far as the weights move a typical row.
+        """
+        one_row = max(state.value, _NO_LOSS) / len(self._examples.rows)
+        features = np.maximum(self._penalty[:-1, 0], 1e-9 * one_row)
+        return np.append(features, 1 / (np.sum(1 / features) + 100 / one_row))
 
-def _direction(
-    gradient: Array,
-    pairs: deque[tuple[Array, Array, float]],
-    precondition: Callable[[Array], Array],
-) -> Array:
-    """The two-loop recursion."""
-    direction, shares = -gradient, []
-    for move, turn, curvature in reversed(pairs):
-        shares.append(np.vdot(move, direction) / curvature)
-        direction -= shares[-1] * turn
-    direction = precondition(direction).astype(np.float64)
-    if pairs:
-        _, turn, curvature = pairs[-1]
-        direction *= curvature / np.vdot(turn, precondition(turn))
-    for (move, turn, curvature), share in zip(pairs, reversed(shares), strict=True):
-        direction += (share - np.vdot(turn, direction) / curvature) * move
-    # Adding one vector to every class changes no probability, and can only add to the penalty.
-    return np.asarray(direction - direction.mean(axis=1, keepdims=True))
+    def _direction(self, gradient: Array, pairs: deque[tuple[Array, Array, float]]) -> Array:
+        """The two-loop recursion."""
+        direction, shares = -gradient, []
+        for move, turn, bend in reversed(pairs):
+            shares.append(np.vdot(move, direction) / bend)
+            direction -= shares[-1] * turn
+        direction = np.ascontiguousarray(self._preconditioner.divide(direction))
+        if pairs and not self._preconditioner.is_whole:
+            _, turn, bend = pairs[-1]
+            direction *= bend / np.vdot(turn, self._preconditioner.divide(turn))
+        for (move, turn, bend), share in zip(pairs, reversed(shares), strict=True):
+            direction += (share - np.vdot(turn, direction) / bend) * move
+        # Adding one vector to every class changes no probability, and can only add to the penalty.
+        return np.asarray(direction - direction.mean(axis=1, keepdims=True))

@@ -2,6 +2,9 @@
 
 import msgspec
 
+SOLVER_VERSIONS = {"lbfgs": 2, "sgd": 1}
+"""Raise one when its solver finds better weights, so that stored ones are not reused."""
+
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     """The fields are the job options of the same names."""
@@ -20,4 +23,5 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         """Equal for two recipes that make the same weights. Stored weights are named for it."""
         sgd = (self.epochs, self.batch_size, self.learning_rate, self.tolerance, self.seed)
         lbfgs = (self.c, self.seed if len(self.c) > 1 else 0)
-        return self.scaling, self.class_weight, self.solver, sgd if self.solver == "sgd" else lbfgs
+        solver = self.solver, SOLVER_VERSIONS[self.solver]
+        return self.scaling, self.class_weight, solver, sgd if self.solver == "sgd" else lbfgs

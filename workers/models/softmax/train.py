@@ -2,6 +2,8 @@
 
 import math
 import time
+from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,19 +11,17 @@ import numpy as np
 from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import on_device
 from shardscore.workers.models.feature_scaling import fit_scaling
-from shardscore.workers.models.sampling import sample, stratified
-from shardscore.workers.models.softmax.lbfgs import Solver
-from shardscore.workers.models.softmax.objective import Examples, rescaled
+from shardscore.workers.models.sampling import stratified
+from shardscore.workers.models.softmax.lbfgs import MOST_ITERATIONS, Solution, solve
+from shardscore.workers.models.softmax.objective import Evaluation, Examples
 from shardscore.workers.models.softmax.recipe import Recipe
-from shardscore.workers.models.softmax.sgd import descend
 
 Labelled = tuple[Array, Array]
 Fit = tuple[Array, Array, dict[str, Any]]
 """Weights (features, classes), bias, and an account of the training."""
 
-_SAMPLE_VALUES = 2**23
+_TYPICAL_ROWS = 255
 
 
 def train(
@@ -30,104 +30,149 @@ def train(
     classes: int,
     recipe: Recipe,
     resources: Resources,
+    rows: Array | None = None,
+    *,
+    row_weights: Array | None = None,
+    most_iterations: int = MOST_ITERATIONS,
 ) -> Fit:
+    """Fit on `rows` of the training set, or on all. `row_weights` multiply those rows' losses."""
     started = time.perf_counter()
-    # BLAS threads that spin between calls would take the cores from TensorFlow's.
-    with on_device(resources), resources.serial_blas(), np.errstate(all="ignore"):
-        fit = _by_sgd if recipe.solver == "sgd" else _by_lbfgs
-        weights, bias, account = fit(training, validation, classes, recipe, resources)
+    examples = _examples(training, resources, rows, row_weights)
+    if recipe.class_weight == "balanced":
+        totals = np.bincount(examples.labels, examples.weights)
+        balance = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
+        examples.weights = examples.weights * balance[examples.labels]
+    held_out = _examples(validation, resources) if validation else None
+    by_solver = _by_sgd if recipe.solver == "sgd" else partial(_by_lbfgs, most_iterations)
+    fit = partial(by_solver, examples, held_out, classes, recipe)
+    with resources.serial_blas(), np.errstate(all="ignore"):
+        if recipe.solver == "sgd" or resources.device == "gpu":
+            from shardscore.workers.compute.tensorflow_runtime import run_on_device
+
+            weights, bias, account = run_on_device(resources, fit)
+        else:
+            weights, bias, account = fit()
     if not all(np.isfinite(part).all() for part in (weights, bias, account["objective"])):
         raise InputError("Training diverged. Use --scale range, or a lower --learning-rate.")
     account |= {"solver": recipe.solver, "device": resources.device}
     return weights, bias, account | {"seconds": time.perf_counter() - started}
 
 
-def _folded(weights: Array, bias: Array, shift: Array, scale: Array) -> tuple[Array, Array]:
-    raw = weights / scale[:, None]
-    return raw, bias - shift @ raw
-
-
-def _qualities(sets: dict[str, Examples], weights: Array, bias: Array) -> dict[str, float]:
-    return {
-        prefix + name: value
-        for prefix, examples in sets.items()
-        for name, value in zip(("loss", "accuracy"), examples.quality(weights, bias), strict=True)
-    }
-
-
-def _sets(training: Labelled, validation: Labelled | None, *rest: Any) -> dict[str, Examples]:
-    named = {"": training, "validation_": validation}
-    return {prefix: Examples(*rows, *rest) for prefix, rows in named.items() if rows}
-
-
-def _by_sgd(
-    training: Labelled,
-    validation: Labelled | None,
-    classes: int,
-    recipe: Recipe,
+def _examples(
+    labelled: Labelled,
     resources: Resources,
-) -> Fit:
-    scaling = fit_scaling(training[0], recipe.scaling)
-    sets = _sets(training, validation, classes, scaling, resources)
-    states = descend(
-        rescaled(training[0], *scaling, resources),
-        training[1],
-        classes,
-        batch_size=recipe.batch_size,
-        rate=recipe.learning_rate,
-        seed=recipe.seed,
+    rows: Array | None = None,
+    weights: Array | None = None,
+) -> Examples:
+    features, labels = labelled
+    rows = np.arange(len(labels)) if rows is None else np.array(rows, np.int64)
+    weights = np.ones(len(rows)) if weights is None else np.array(weights, np.float64)
+    unscaled = fit_scaling(features, "none")
+    features = np.ascontiguousarray(features)
+    return Examples(features, rows, labels[rows].astype(np.int32), weights, *unscaled, resources)
+
+
+def _fit_scaling(examples: Examples, method: str) -> tuple[Array, Array]:
+    is_all = np.array_equal(examples.rows, np.arange(len(examples.features)))
+    return fit_scaling(examples.features[slice(None) if is_all else examples.rows], method)
+
+
+def _on_device(examples: Examples, shift: Array, scale: Array) -> Examples:
+    """The examples with this scaling, evaluated by TensorFlow if there is a GPU."""
+    examples = replace(examples, shift=shift, scale=scale)
+    if examples.resources.device != "gpu":
+        return examples
+    from shardscore.workers.models.softmax.accelerated import TensorFlowExamples
+
+    return TensorFlowExamples(*(getattr(examples, field.name) for field in fields(examples)))
+
+
+def _folded(point: Array, examples: Examples) -> tuple[Array, Array]:
+    weights = point[:-1] / examples.scale[:, None]
+    return weights, point[-1] - examples.shift @ weights
+
+
+def _quality(evaluation: Evaluation, prefix: str = "") -> dict[str, float]:
+    return {f"{prefix}loss": evaluation.loss, f"{prefix}accuracy": evaluation.accuracy}
+
+
+def _validated(held_out: Examples | None, point: Array, fitted: Examples) -> dict[str, float]:
+    if held_out is None:
+        return {}
+    held_out = replace(held_out, shift=fitted.shift, scale=fitted.scale)
+    return _quality(held_out.evaluate(point, np.float64), "validation_")
+
+
+def _by_sgd(examples: Examples, held_out: Examples | None, classes: int, recipe: Recipe) -> Fit:
+    from shardscore.workers.models.softmax.sgd import descend
+
+    examples = _on_device(examples, *_fit_scaling(examples, recipe.scaling))
+    points = descend(
+        examples, classes, batch_size=recipe.batch_size, rate=recipe.learning_rate, seed=recipe.seed
     )
     epochs: list[dict[str, float]] = []
     for number in range(1, recipe.epochs + 1):
-        weights, bias = next(states)
-        epochs.append({"epoch": number, **_qualities(sets, weights, bias)})
-        moved = abs(epochs[-1]["loss"] - epochs[-2]["loss"]) if number > 1 else math.inf
+        point = next(points)
+        last = _quality(examples.evaluate(point, np.float32)) | _validated(
+            held_out, point, examples
+        )
+        moved = abs(last["loss"] - epochs[-1]["loss"]) if epochs else math.inf
+        epochs.append({"epoch": number, **last})
         if not moved >= recipe.tolerance:
             break
-    last = {name: value for name, value in epochs[-1].items() if name != "epoch"}
-    return *_folded(weights, bias, *scaling), {"objective": last["loss"], **last, "epochs": epochs}
+    return *_folded(point, examples), {"objective": last["loss"], **last, "epochs": epochs}
 
 
 def _by_lbfgs(
-    training: Labelled,
-    validation: Labelled | None,
+    most_iterations: int,
+    examples: Examples,
+    held_out: Examples | None,
     classes: int,
     recipe: Recipe,
-    resources: Resources,
 ) -> Fit:
-    features, labels = training
-    count, width = features.shape
-    # The solver works on centred features of even spread, whatever scaling defines the penalty.
-    mean, spread = fit_scaling(features, "standard", constant=0.0)
-    unit = fit_scaling(features, recipe.scaling)[1]
-    scaling = mean, np.hypot(spread, unit * math.sqrt(10 / count))
-    penalty_weights = np.square(unit / scaling[1])
-    chosen = sample(count, int(np.clip(_SAMPLE_VALUES // max(width, classes), 64, 8192)), 0)
-    some = rescaled(features[chosen], *scaling, resources)
-    point, c, trials = np.zeros((width + 1, classes)), recipe.c[0], []
+    # The recipe's scaling only defines the penalty. The solver has a scaling of its own.
+    unit = _fit_scaling(examples, recipe.scaling)[1]
+    shift, scale = _typical_scaling(examples, unit)
+
+    def fit(rows: Examples, c: float, start: Array) -> Solution:
+        penalty = np.square(unit / scale) / (c * rows.weights.sum())
+        return solve(_on_device(rows, shift, scale), penalty, start, most_iterations)
+
+    examples = replace(examples, shift=shift, scale=scale)
+    point, c, trials = np.zeros((len(unit) + 1, classes)), recipe.c[0], []
+    priors = np.bincount(examples.labels, examples.weights, classes) / examples.weights.sum()
+    point[-1] = np.log(priors + 1e-20)  # A class may have no row in a fold.
     if len(set(recipe.c)) > 1:
-        held_out = stratified(labels, max(1, count // 10), recipe.seed)
-        if not held_out.any():
+        in_tenth = stratified(examples.labels, max(1, len(examples.rows) // 10), recipe.seed)
+        if not in_tenth.any():
             raise InputError(
                 "There are too few training rows to choose among --c values. Give one."
             )
-        rest, tenth = (
-            Examples(features, labels, classes, scaling, resources, np.flatnonzero(mask))
-            for mask in (~held_out, held_out)
-        )
-        solver, fits = Solver(rest, some, penalty_weights), {}
+        rest, tenth, points = examples.subset(~in_tenth), examples.subset(in_tenth), {}
         for option in sorted(set(recipe.c)):
-            point = fits[option] = solver.solve(option, point)[0]
-            trials.append(
-                {"c": option, **_qualities({"validation_": tenth}, point[:-1], point[-1])}
-            )
+            point = points[option] = fit(rest, option, point).state.point
+            trials.append({"c": option, **_validated(tenth, point, examples)})
         c = max(
             trials, key=lambda trial: (trial["validation_accuracy"], -trial["validation_loss"])
         )["c"]
-        point = fits[c]
-        del rest, tenth, solver
-    sets = _sets(training, validation, classes, scaling, resources)
-    point, history, converged = Solver(sets[""], some, penalty_weights).solve(c, point)
+        point = points[c]
+    state, history, converged = fit(examples, c, point)
     account = {"objective": history[-1], "c": c, "converged": converged, "c_trials": trials}
-    account |= _qualities(sets, point[:-1], point[-1]) | {"iterations": history}
-    return *_folded(point[:-1], point[-1], *scaling), account
+    account |= _quality(state.evaluation) | _validated(held_out, state.point, examples)
+    return *_folded(state.point, examples), account | {"iterations": history}
+
+
+def _typical_scaling(examples: Examples, unit: Array) -> tuple[Array, Array]:
+    """Each feature's median, and the median distance from it of the values that differ.
+
+    Outliers move neither, so ordinary rows keep their precision in float32. The distance is never
+    so small a part of the `unit` that the penalty would dwarf the loss.
+    """
+    spaced = np.linspace(0, len(examples.rows) - 1, min(len(examples.rows), _TYPICAL_ROWS))
+    values = examples.features[examples.rows[spaced.astype(int)]].T.astype(np.float64, order="C")
+    values.sort()
+    median = values[:, values.shape[1] // 2]
+    distances = np.sort(np.abs(values - median[:, None]))
+    middle = values.shape[1] - 1 - np.count_nonzero(distances, axis=1) // 2
+    typical = distances[np.arange(len(values)), middle]
+    return median.copy(), np.where(typical > 0, np.maximum(typical, 1e-12 * unit), unit)
