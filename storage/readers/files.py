@@ -1,6 +1,7 @@
 """One of the user's files, on disk or on S3. It is read as it was when listed, or not at all."""
 
 import os
+import re
 import stat
 import zipfile
 import zlib
@@ -9,7 +10,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from lzma import LZMAError
-from pathlib import PurePosixPath
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import unquote
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 ZIP_MAGIC = b"PK\x03\x04"
 _HEAD_BYTES = 4096
+_HIDDEN = re.compile(r"/[._][^/=]*(/|$)")
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,20 @@ class InputFile:
             with self.explained(), pa.OSFile(self.name) as file, self._unchanged(file.fileno()):
                 yield file
 
-    def is_npz(self) -> bool:  # Until weights.py calls `readers.read_npz`.
-        return True
-
     def read(self) -> bytes:
+        """All the bytes as they are stored, in few calls, since there may be a million files."""
+        if not is_remote(self.name):
+            try:
+                descriptor = os.open(self.name, os.O_RDONLY)
+                try:
+                    content = os.read(descriptor, self.version.size)
+                    self._check(descriptor)
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                raise unreadable(self.name, error) from None
+            if len(content) == self.version.size:  # One call may give less.
+                return content
         with self.stored() as stream:
             return stream.read()
 
@@ -104,11 +115,6 @@ class InputFile:
     def explained(self) -> Iterator[None]:
         try:
             yield
-        except FileNotFoundError:
-            raise InputError(
-                f"{self.name} was removed after it was listed, or this host cannot see it. "
-                "Put it back, or give a path that every host shares."
-            ) from None
         except _read_errors() as error:
             raise unreadable(self.name, error) from None
 
@@ -124,19 +130,19 @@ class InputFile:
 
     @contextmanager
     def _unchanged(self, descriptor: int) -> Iterator[None]:
-        def check() -> None:
-            status = os.fstat(descriptor)
-            same_file = self.inode in (None, status.st_ino)
-            if not same_file or _local_version(self.name, status) != self.version:
-                raise self._changed()
-
-        check()
+        self._check(descriptor)
         try:
             yield
         except Exception:
-            check()  # A change explains whatever else went wrong.
+            self._check(descriptor)  # A change explains whatever else went wrong.
             raise
-        check()
+        self._check(descriptor)
+
+    def _check(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        same_file = self.inode in (None, status.st_ino)
+        if not same_file or _local_version(self.name, status) != self.version:
+            raise self._changed()
 
     def _changed(self) -> InputError:
         return InputError(
@@ -194,7 +200,7 @@ def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
 
 def is_hidden(path: str) -> bool:
     """Whether it is, or lies in, something hidden or a marker such as Spark's _SUCCESS."""
-    return any(part[0] in "._" and "=" not in part for part in PurePosixPath(path).parts)
+    return bool(_HIDDEN.search(f"/{path}"))
 
 
 def is_remote(path: str) -> bool:
@@ -232,6 +238,11 @@ def file_at(path: str, root: str | None = None) -> InputFile | None:
 
 def unreadable(name: str, error: Exception) -> InputError:
     cause = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(".")
+    if isinstance(error, FileNotFoundError):
+        return InputError(
+            f"{name} was removed after it was listed, or this host cannot see it. "
+            "Put it back, or give a path that every host shares."
+        )
     if isinstance(error, PermissionError):
         return InputError(f"Cannot read {name}: {cause}. Change its permissions, or leave it out.")
     return InputError(f"Cannot read {name}: {cause}. If it is incomplete, copy or export it again.")
@@ -249,12 +260,3 @@ def _read_errors() -> tuple[type[Exception], ...]:
     optional = [module.error for module in (isal_zlib, zlib_ng) if module] + [zstd.ZstdError]
     builtin = OSError, EOFError, zipfile.BadZipFile, zlib.error, LZMAError
     return (*builtin, pa.ArrowException, *optional)
-
-
-def list_files(path: str) -> Any:
-    """Until weights.py calls `readers.read_npz`."""
-    from contextlib import nullcontext
-    from types import SimpleNamespace
-
-    file = SimpleNamespace(name=path, is_npz=lambda: True)
-    return SimpleNamespace(paths=[path], fetch=lambda _: nullcontext(file))

@@ -71,7 +71,8 @@ Rule = Callable[[str], str | None]
 def not_input(tree: Tree, paths: list[str], role: str) -> dict[str, str]:
     """Those of the paths that are not input, each with the reason."""
     markers: dict[str, set[str]] = defaultdict(set)
-    for match in filter(None, map(_MARKER.fullmatch, tree.paths)):
+    possible = (path for path in tree.paths if path.endswith((".json", ".properties", ".parquet")))
+    for match in filter(None, map(_MARKER.fullmatch, possible)):
         markers[match["folder"]].add(match["marker"])
     inside: dict[str, list[str]] = defaultdict(list)
     for path in paths if markers else ():

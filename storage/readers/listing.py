@@ -53,8 +53,13 @@ class _Pattern:
         self.matches = matching.compile(whole, flags=flags).match
         self.covers = matching.compile([whole, f"{whole}/**"], flags=flags).match
         self.leads_to_match = matching.compile([*steps, f"{whole}/**"], flags=flags).match
-        self.names_type = not wild[-1].endswith("*")
-        self.names_file = not glob.has_magic(wild[-1])
+        self._last = wild[-1]
+
+    def names_type(self, path: str) -> bool:
+        return not self._last.endswith("*") and self.matches(path)
+
+    def names_file(self, path: str) -> bool:
+        return path.endswith(self._last) and self.matches(path)
 
 
 def list_files(text: str, request: Request) -> Listing:
@@ -67,8 +72,8 @@ def list_files(text: str, request: Request) -> Listing:
     pattern = _Pattern(text)
     tree = _RemoteTree(pattern) if is_remote(text) else _LocalTree(pattern)
     paths = [path for path in tree.paths if _is_visible(path) and pattern.covers(path)]
-    named = {path for path in paths if pattern.names_file and pattern.matches(path)}
-    reasons = folders.not_input(tree, [path for path in paths if path not in named], request.role)
+    unnamed = [path for path in paths if not pattern.names_file(path)]
+    reasons = folders.not_input(tree, unnamed, request.role)
     paths = [path for path in paths if path not in reasons]
     chosen = _data_among(paths, pattern, request)
     reasons |= dict.fromkeys(set(paths) - set(chosen), "not data")
@@ -87,19 +92,20 @@ def list_files(text: str, request: Request) -> Listing:
 
 
 def _is_visible(path: str) -> bool:
+    if not is_hidden(path):
+        return True
     folder, _, name = path.rpartition("/")
     from_camera = name.startswith("_") and is_picture_name(name)  # Such as _DSC0001.JPG.
-    return not is_hidden(folder if from_camera else path)
+    return from_camera and not is_hidden(folder)
 
 
 def _data_among(paths: list[str], pattern: _Pattern, request: Request) -> list[str]:
     """The tables and arrays, or else the pictures, or else every file."""
     pictures, data = [], []
     for path in paths:
-        name = os.path.basename(path)
-        if is_picture_name(name):
+        if is_picture_name(path):
             pictures.append(path)
-        elif _DATA_NAME.search(name) or (pattern.names_type and pattern.matches(path)):
+        elif _DATA_NAME.search(os.path.basename(path)) or pattern.names_type(path):
             data.append(path)
     if len(pictures) <= len(data):
         return data or paths
@@ -146,8 +152,9 @@ class _LocalTree(folders.Tree):
                 entries = sorted(scan, key=lambda entry: entry.name)
         except OSError as error:
             raise unreadable(os.path.join(self.root, folder), error) from None
+        prefix, real_prefix = os.path.join(folder, ""), os.path.join(trail[-1], "")
         for entry in entries:
-            path, real_path = os.path.join(folder, entry.name), os.path.join(trail[-1], entry.name)
+            path, real_path = prefix + entry.name, real_prefix + entry.name
             if entry.is_symlink():
                 self._links.append((path, trail))
             elif not entry.is_dir():

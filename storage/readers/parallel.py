@@ -8,6 +8,9 @@ import pyarrow as pa
 
 Item = TypeVar("Item")
 
+REMOTE_THREADS = 16
+"""For small files on S3, where the time goes on waiting."""
+
 
 def reading_threads() -> int:
     """Each thread holds a batch, so their number also bounds memory."""

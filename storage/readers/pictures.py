@@ -132,8 +132,9 @@ def decode_pictures(
     *,
     where: str,
     place: str = "",
+    threads: int = 1,
 ) -> Matrix:
-    """A row of pixels for each picture, decoded on all cores. `place` ends each reason."""
+    """A row of pixels for each picture. `place` goes into each reason."""
     _silence_pillow()
     pixels = np.zeros((len(items), *shape), np.uint8)
 
@@ -151,8 +152,7 @@ def decode_pictures(
                 misfits.append((row, found))
         return misfits
 
-    threads = reading_threads()
-    step = max(1, -(-len(items) // (4 * threads)))
+    step = max(1, math.ceil(len(items) / threads))
     parts = [range(len(items))[start : start + step] for start in range(0, len(items), step)]
     misfits = [misfit for part in map_ahead(decode, parts, threads) for misfit in part]
     for row, found in misfits:

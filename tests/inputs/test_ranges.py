@@ -9,10 +9,12 @@ import h5py
 import msgspec
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 from PIL import Image
 
+import shardscore
 from shardscore import InputError
 from shardscore.storage.readers import Request, open_source, read_ranges
 from shardscore.storage.schema import InputRange, Layout
@@ -110,6 +112,53 @@ def test_ranges_give_the_rows_of_reading_straight_through(name, monkeypatch):
     monkeypatch.undo()
     assert len(sizes) >= 4
     assert max(sizes) < 40
+
+
+def outputs_of(result):
+    return result.predictions, result.rejected, result.report["rows"], result.report["correct"]
+
+
+def options_for(name):
+    train = (np.arange(3).repeat(4).reshape(3, 4) / 2, [0, 1, 2])
+    return {"train": train, "test": name, "test_labels": WRITERS[name](name), "k": 1}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_run_in_place_equals_one_that_reads_straight_through(name):
+    options = options_for(name)
+    in_place = shardscore.run(**options, in_place=True, shard_rows=20)
+    assert outputs_of(in_place) == outputs_of(shardscore.run(**options))
+
+
+def test_workers_read_every_format_in_place(cluster):
+    cluster.start_worker()
+    for name in WRITERS:
+        options = options_for(name)
+        job = cluster.submit(**options, in_place=True, shard_rows=40)
+        assert outputs_of(cluster.wait(job)) == outputs_of(shardscore.run(**options)), name
+
+
+def test_a_large_row_group_is_cut_as_asked_and_decoded_once(monkeypatch):
+    monkeypatch.setattr("shardscore.storage.readers.tabular.batch_rows", lambda width: 8)
+    WRITERS["one-group.parquet"]("rows")
+    source = open_source("rows", None, request := Request("test"))
+    expected, shards = gathered(source.batches()), source.ranges(5)
+    assert len(shards) == 21
+    decoded, iter_batches = [], pq.ParquetFile.iter_batches
+
+    def counting(reader, rows, *rest, **options):
+        for batch in iter_batches(reader, rows, *rest, **options):
+            decoded.append(len(batch) if rows == 8 else 0)  # Not the look at the first rows.
+            yield batch
+
+    def read_shard(at):
+        return read_ranges("rows", None, request, source.layout, shards[at])
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", counting)
+    assert gathered(chain(*map(read_shard, range(21)))) == expected
+    assert sum(decoded) == 103
+    for at in RANDOM.integers(0, 21, 30):
+        assert gathered(read_shard(at)).rows == expected.rows[5 * at : 5 * at + 5]
 
 
 @pytest.mark.parametrize("changed", ["rows.npy", "y.npy"])

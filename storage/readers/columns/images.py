@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from shardscore.errors import InputError
 from shardscore.storage.readers import pictures
 from shardscore.storage.readers.files import file_at
+from shardscore.storage.readers.parallel import reading_threads
 from shardscore.storage.readers.source import Matrix, Problems, Request
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ def decode_column(
         problems,
         where=_where(name, table),
         place=f" in column {name!r}",
+        threads=reading_threads(),
     )
 
 

@@ -1,10 +1,13 @@
 """Parquet, decoded a row group to a core. A span counts rows, and follows the row groups."""
 
 import math
+import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Generator, Hashable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +19,38 @@ from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.files import InputFile, is_remote
 from shardscore.storage.readers.formats.tables import Table, stored_index, typed_table
-from shardscore.storage.readers.parallel import reading_threads
+from shardscore.storage.readers.parallel import one_ahead, reading_threads
 from shardscore.storage.readers.source import MOST_FEATURES, Request, Span, even_spans
 
 _HELD_VALUES = 2**26
 """How many decoded values all threads together may hold. Larger row groups are streamed."""
-_MOST_SPANS_IN_GROUP = 8
-"""A span inside a row group has to decode the rows before it, so a group is cut only so often."""
+
+
+class _Cursor(NamedTuple):
+    """A place in a stream of row groups."""
+
+    position: int
+    """The number of the first row of `held`, or else of `rest`."""
+    held: list[pa.Table]
+    rest: Iterator[pa.Table]
+
+
+_paused: deque[tuple[Hashable, _Cursor]] = deque(maxlen=4)
+"""Where spans ended inside a row group. A group can only be decoded from its start, so a worker
+goes on from there for its next span, and decodes the group once however many spans it reads."""
+_paused_lock = threading.Lock()
+
+
+def _resume(key: Hashable, row: int) -> _Cursor | None:
+    with _paused_lock:
+        behind = [
+            at for at, (k, cursor) in enumerate(_paused) if k == key and cursor.position <= row
+        ]
+        if not behind:
+            return None
+        _, cursor = _paused[behind[-1]]
+        del _paused[behind[-1]]
+        return cursor
 
 
 def parquet_table(file: InputFile, request: Request, span: Span | None) -> Table:
@@ -81,8 +109,7 @@ class _Reader:
             if stop - cuts[-1] > wanted and start > cuts[-1]:
                 cuts.append(start)
             if stop - start >= 2 * wanted:
-                step = max(wanted, math.ceil((stop - start) / _MOST_SPANS_IN_GROUP))
-                cuts += [start + part.stop for part in even_spans(stop - start, step)]
+                cuts += [start + part.stop for part in even_spans(stop - start, wanted)]
         cuts.append(self._bounds[-1])
         return [Span(start, stop, stop - start) for start, stop in pairwise(cuts)]
 
@@ -93,57 +120,67 @@ class _Reader:
         if not groups:
             return
         if columns is None:
-            parts = self._streamed(groups, names, max(1, min(rows, 2**22 // max(1, width))), True)
-        elif max(map(self._rows_in, groups)) * width * 2 <= _HELD_VALUES and len(groups) > 1:
+            yield from self._first_look(groups, names, max(1, min(rows, 2**22 // max(1, width))))
+            return
+        key = self._file.version, groups[-1], tuple(names)
+        cursor = _resume(key, self.start) or self._start(groups, names, rows, width)
+        position = cursor.position
+        for part in chain(cursor.held, cursor.rest):
+            first = max(position, self.start)
+            if first < position + len(part):
+                yield self._with_indexes(part.slice(first - position, self.stop - first), first)
+            if position + len(part) >= self.stop and self.stop < self._bounds[groups[-1] + 1]:
+                self._file.check_unchanged()
+                with _paused_lock:
+                    _paused.append((key, _Cursor(position, [part], cursor.rest)))
+                return
+            position += len(part)
+
+    def _first_look(self, groups: list[int], names: list[str], rows: int) -> Iterator[pa.Table]:
+        with self._opened(buffer_size=2**16) as reader:
+            for batch in reader.iter_batches(rows, groups, names):
+                yield self._with_indexes(pa.Table.from_batches([batch]), self._bounds[groups[0]])
+
+    def _start(self, groups: list[int], names: list[str], rows: int, width: int) -> _Cursor:
+        rows *= 2 if len(names) > 64 else 1  # Each batch has a fixed cost for each column.
+        if len(groups) > 1 and 2 * max(map(self._rows_in, groups)) * width <= _HELD_VALUES:
             parts = self._by_groups(groups, names, rows, width)
         else:
-            # Each batch has a fixed cost for each column.
-            parts = self._streamed(groups, names, rows * (2 if len(names) > 64 else 1), False)
-        position = self._bounds[groups[0]]
-        for part in parts:
-            first, position = max(position, self.start), position + len(part)
-            if first < position:
-                kept = part.slice(len(part) - (position - first), self.stop - first)
-                yield self._with_indexes(kept, first)
-            if position >= self.stop:
-                break
-        self._file.check_unchanged()  # A reader that was left midway has not looked.
+            parts = self._streamed(groups, names, rows, threads=True)
+            parts = one_ahead(parts) if self.stop == self._bounds[groups[-1] + 1] else parts
+        return _Cursor(self._bounds[groups[0]], [], parts)
 
     @contextmanager
-    def _opened(self, *, buffer_size: int = 0) -> Iterator[pq.ParquetFile]:
-        """With no buffer, a column's part of a row group is read whole."""
+    def _opened(self, buffer_size: int) -> Iterator[pq.ParquetFile]:
+        options = {"pre_buffer": False, "page_checksum_verification": True}
         with (
             self._file.for_arrow() as source,
             pq.ParquetFile(
-                source,
-                metadata=self._metadata,
-                buffer_size=buffer_size,
-                pre_buffer=not buffer_size and is_remote(self._file.name),
-                page_checksum_verification=True,
+                source, metadata=self._metadata, buffer_size=buffer_size, **options
             ) as reader,
         ):
             yield reader
 
     def _streamed(
-        self, groups: list[int], names: list[str], rows: int, first_look: bool
+        self, groups: list[int], names: list[str], rows: int, *, threads: bool
     ) -> Iterator[pa.Table]:
-        far = is_remote(self._file.name) and not first_look
-        with self._opened(buffer_size=max(2**16, 2**23 // len(names)) if far else 2**16) as reader:
-            for batch in reader.iter_batches(rows, groups, names, use_threads=not first_look):
+        """`threads` share out the columns."""
+        buffer_size = max(2**18, 2**23 // len(names)) if is_remote(self._file.name) else 2**16
+        with self._opened(buffer_size) as reader:
+            for batch in reader.iter_batches(rows, groups, names, use_threads=threads):
                 yield pa.Table.from_batches([batch])
 
     def _by_groups(
         self, groups: list[int], names: list[str], rows: int, width: int
     ) -> Iterator[pa.Table]:
-        def read(together: list[int]) -> pa.Table:
-            with self._opened() as reader:
-                return reader.read_row_groups(together, names, use_threads=False)
+        def read(together: list[int]) -> list[pa.Table]:
+            return list(self._streamed(together, names, rows, threads=False))
 
         largest = max(map(self._rows_in, groups))
         step = max(1, rows // largest)
         tasks = [groups[at : at + step] for at in range(0, len(groups), step)]
-        threads = min(reading_threads(), max(2, _HELD_VALUES // (step * largest * width)))
-        return map_ahead(read, tasks, threads)
+        threads = min(reading_threads() + 1, max(2, _HELD_VALUES // (step * largest * width)))
+        return chain.from_iterable(map_ahead(read, tasks, threads))
 
     def _with_indexes(self, table: pa.Table, first: int) -> pa.Table:
         for name, values in self.range_indexes.items():

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from shardscore.errors import InputError
+from shardscore.storage.ahead import map_ahead
 from shardscore.storage.columns import texts
 from shardscore.storage.readers import pictures
 from shardscore.storage.readers.doubts import Doubt
-from shardscore.storage.readers.files import InputFile
-from shardscore.storage.readers.parallel import reading_threads
+from shardscore.storage.readers.files import InputFile, is_remote
+from shardscore.storage.readers.parallel import REMOTE_THREADS, reading_threads
 from shardscore.storage.readers.source import (
     Batch,
     Problems,
@@ -68,10 +69,8 @@ def picture_source(name: str, files: list[InputFile], request: Request) -> Sourc
 def picture_batches(
     name: str, files: list[InputFile], layout: Layout, request: Request
 ) -> Iterator[Batch]:
-    assert layout.image_shape
-    step = max(batch_rows(layout.width), 8 * reading_threads())
-    for start in range(0, len(files), step):
-        part = files[start : start + step]
+    def decode(part: list[InputFile]) -> Batch:
+        assert layout.image_shape
         problems: Problems = {}
         pixels = pictures.decode_pictures(
             part, InputFile.read, layout.image_shape, request, problems, where=name
@@ -81,7 +80,12 @@ def picture_batches(
         columns = {PATH: texts([file.relative_path for file in part])}
         if layout.label:
             columns[LABEL] = texts(list(map(_class_of, part)))
-        yield Batch(pixels, problems, columns.get(LABEL), columns, frozenset([None]), name)
+        return Batch(pixels, problems, columns.get(LABEL), columns, frozenset([None]), name)
+
+    threads = REMOTE_THREADS if is_remote(name) else reading_threads()
+    step = min(batch_rows(layout.width), math.ceil(len(files) / (4 * threads)))
+    parts = (files[start : start + step] for start in range(0, len(files), step))
+    return map_ahead(decode, parts, threads + 1)
 
 
 def _class_of(file: InputFile) -> str | None:
