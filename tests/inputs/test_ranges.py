@@ -131,11 +131,11 @@ def test_a_run_in_place_equals_one_that_reads_straight_through(name):
 
 
 def test_workers_read_every_format_in_place(cluster):
-    cluster.start_worker()
+    cluster.fleet(1)
     for name in WRITERS:
         options = options_for(name)
         job = cluster.submit(**options, in_place=True, shard_rows=40)
-        assert outputs_of(cluster.wait(job)) == outputs_of(shardscore.run(**options)), name
+        assert outputs_of(job.wait()) == outputs_of(shardscore.run(**options)), name
 
 
 def test_a_large_row_group_is_cut_as_asked_and_decoded_once(monkeypatch):

@@ -43,14 +43,12 @@ _paused_lock = threading.Lock()
 
 def _resume(key: Hashable, row: int) -> _Cursor | None:
     with _paused_lock:
-        behind = [
-            at for at, (k, cursor) in enumerate(_paused) if k == key and cursor.position <= row
-        ]
-        if not behind:
-            return None
-        _, cursor = _paused[behind[-1]]
-        del _paused[behind[-1]]
-        return cursor
+        for at in reversed(range(len(_paused))):
+            paused_key, cursor = _paused[at]
+            if paused_key == key and cursor.position <= row:
+                del _paused[at]
+                return cursor
+    return None
 
 
 def parquet_table(file: InputFile, request: Request, span: Span | None) -> Table:
