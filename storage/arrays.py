@@ -41,13 +41,11 @@ def store_array(
     dtype: np.dtype[Any],
     shape: list[int],
     pin: Callable[[str], None],
-    *,
-    durable: bool = True,
 ) -> StoredArray:
     """Store rows unless they are there already. `pin` first protects their path from `gc`.
 
     A stored copy is never read here. It is replaced if its size is wrong, or if a reader has found
-    it damaged. See `Store.create` for `durable`.
+    it damaged.
     """
 
     def parts() -> Iterator[bytes | memoryview]:
@@ -71,7 +69,7 @@ def store_array(
     pin(array.path)
     stored_size = store.size(array.path)
     if stored_size is None:
-        store.create(array.path, write, durable=durable)
+        store.create(array.path, write)
     elif stored_size != size or store.exists(_damage_note(array)):
         store.replace(array.path, write)
         store.delete(_damage_note(array))

@@ -49,8 +49,8 @@ class FolderStore(Store):
                 folder += f"/{name}"
 
     @contextmanager
-    def _draft(self, path: str, content: Content, *, durable: bool = True) -> Iterator[str]:
-        """The content in a file of its own, ready to be given its name."""
+    def _draft(self, path: str, content: Content) -> Iterator[str]:
+        """The content in a file of its own, safely on disk and ready to be given its name."""
         draft = f"{self.location}/drafts/{secrets.token_hex(8)}"
         for folder in map(os.path.dirname, (draft, f"{self.location}/{path}")):
             if not os.path.isdir(folder):
@@ -61,7 +61,7 @@ class FolderStore(Store):
                     content(file)
                 else:
                     file.write(content)
-                if durable and file.tell():
+                if file.tell():
                     file.flush()
                     os.fsync(file.fileno())
             yield draft
@@ -69,11 +69,8 @@ class FolderStore(Store):
             with suppress(FileNotFoundError):
                 os.unlink(draft)
 
-    def create(self, path: str, content: Content, *, durable: bool = True) -> bool:
-        with (
-            self._explained("write", path) as target,
-            self._draft(path, content, durable=durable) as draft,
-        ):
+    def create(self, path: str, content: Content) -> bool:
+        with self._explained("write", path) as target, self._draft(path, content) as draft:
             try:
                 os.link(draft, target)
             except FileExistsError:

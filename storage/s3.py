@@ -58,7 +58,7 @@ class S3Store(Store):
         self._is_probed = True
         super().mark_current_format()
 
-    def create(self, path: str, content: Content, *, durable: bool = True) -> bool:
+    def create(self, path: str, content: Content) -> bool:
         return Upload(self._bucket, self._prefix + path, if_absent=True).send(_as_bytes(content))
 
     def replace(self, path: str, content: Content) -> None:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from shardscore.errors import DamagedFileError, StoreError
+from shardscore.errors import DamagedFileError, NewerFormatError, StoreError
 
 FORMAT = 2
 
@@ -39,12 +39,8 @@ class Store(ABC):
     location: str
 
     @abstractmethod
-    def create(self, path: str, content: Content, *, durable: bool = True) -> bool:
-        """Publish a whole file, or nothing. Return False if another writer came first.
-
-        A file that is not `durable` is published before it reaches the disk, so a power cut in the
-        next seconds can damage it.
-        """
+    def create(self, path: str, content: Content) -> bool:
+        """Publish a whole file, or nothing. Return False if another writer came first."""
 
     @abstractmethod
     def replace(self, path: str, content: Content) -> None:
@@ -131,7 +127,7 @@ class Store(ABC):
 
 def require_format(version: int, what: str) -> None:
     if version > FORMAT:
-        raise StoreError(
+        raise NewerFormatError(
             f"{what} has format {version}, newer than the format {FORMAT} that this shardscore "
             "reads. Upgrade shardscore on this machine."
         )

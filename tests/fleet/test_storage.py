@@ -104,8 +104,8 @@ def test_a_file_server_that_is_away_is_not_a_missing_file(store, monkeypatch):
             store.exists("a")
 
 
-def store_values(store, chunks=lambda: [VALUES], **options):
-    return arrays.store_array(store, chunks, VALUES.dtype, [1000], lambda _: None, **options)
+def store_values(store, chunks=lambda: [VALUES]):
+    return arrays.store_array(store, chunks, VALUES.dtype, [1000], lambda _: None)
 
 
 def test_a_reader_leaves_a_damaged_array_and_the_next_writer_replaces_it(store):
@@ -119,10 +119,8 @@ def test_a_reader_leaves_a_damaged_array_and_the_next_writer_replaces_it(store):
     assert store.names("arrays") == [path.name]
 
 
-def test_a_writer_replaces_an_array_that_a_power_cut_left_short(store, monkeypatch):
-    with monkeypatch.context() as patched:
-        patched.setattr(os, "fsync", failing(errno.EIO))
-        os.truncate(Path(store.location, store_values(store, durable=False).path), 0)
+def test_a_writer_replaces_an_array_of_the_wrong_size(store):
+    os.truncate(Path(store.location, store_values(store).path), 0)
     assert np.array_equal(arrays.map_array(store, store_values(store)), VALUES)
 
 
