@@ -11,8 +11,9 @@ import pytest
 import shardscore
 from shardscore import JobFailedError
 from shardscore.jobs.dispatch.broker import STEP_QUEUE, Broker
-from shardscore.jobs.dispatch.broker.leases import LEASE_SECONDS, MOST_LOSSES, MOST_TRIES
+from shardscore.jobs.dispatch.broker.leases import MOST_LOSSES, MOST_TRIES
 from shardscore.storage import open_store
+from tests.fleet.leases import lease_key, outlive_a_lease
 from tests.harness import COMMAND, Snag, blobs, family, is_alive, send, step_process, until
 
 JOB = blobs() | {"shard_rows": 20}
@@ -28,18 +29,6 @@ def assert_undisturbed(job, **options):
 
 def results(job):
     return Path(f".shardscore/jobs/{job.job_id}/results")
-
-
-def lease_key(cluster, job, step):
-    return until(lambda: cluster.redis.keys(f"*:lease:{job.job_id}:{step}"))[0]
-
-
-def outlive_a_lease(cluster, job, step):
-    """Wait until Redis has dropped a key that was set after the step's lease, and for as long."""
-    owner = cluster.redis.get(key := lease_key(cluster, job, step))
-    cluster.redis.set("never renewed", 1, ex=LEASE_SECONDS)
-    until(lambda: not cluster.redis.exists("never renewed"))
-    assert cluster.redis.get(key) == owner
 
 
 @pytest.mark.parametrize("victim", ["child", "worker", "fleet"])

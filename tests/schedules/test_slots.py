@@ -1,6 +1,7 @@
 """Schedules moved on by an injected clock, with their jobs run in this process."""
 
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,9 @@ def night(nightly, day, wrong=0):
         ("2020-03-27T12:00Z", "30 2 * * *", ["28 01:30", "29 01:00", "30 00:30"]),
         ("2020-10-23T12:00Z", "30 2 * * *", ["24 00:30", "25 00:30", "26 01:30"]),
         ("2020-10-24T23:40Z", "30 * * * *", ["25 00:30", "25 01:30", "25 02:30"]),
+        ("2027-03-26T12:00Z", "0 30 2 * * *", ["27 01:30", "28 01:00", "29 00:30"]),
+        ("2027-10-29T12:00Z", "15 30 2 * * *", ["30 00:30", "31 00:30", "01 01:30"]),
+        ("2027-10-30T23:40Z", "15 30 * * * *", ["31 00:30", "31 01:30", "31 02:30"]),
     ],
 )
 def test_each_slot_is_claimed_once_when_the_clocks_change(start, cron, expected):
@@ -68,6 +72,22 @@ def test_each_slot_is_claimed_once_when_the_clocks_change(start, cron, expected)
     history = schedule.history("nightly")
     assert [f"{datetime.fromisoformat(run['slot']):%d %H:%M}" for run in history] == expected
     assert all(run["job_id"] for run in history)
+
+
+@pytest.mark.parametrize(
+    ("cron", "after", "expected"),
+    [
+        ("10,40 30 2 * * *", "2027-03-28T01:00:10Z", ["28 01:00:40", "29 00:30:10"]),
+        ("10,40 30 2 * * *", "2027-10-31T00:30:10Z", ["31 00:30:40", "01 01:30:10"]),
+        ("*/30 * * * * *", "2027-10-31T00:59:29.5Z", ["31 00:59:30", "31 01:00:00"]),
+        ("0 0 31 2 1", "2027-01-01T00:00Z", ["31 23:00:00", "07 23:00:00"]),
+        ("1-1/2 0 * * *", "2027-01-01T00:00Z", ["01 23:01:00", "02 23:01:00"]),
+    ],
+)
+def test_the_next_slots_in_paris(cron, after, expected):
+    definition = Definition(cron=cron, timezone="Europe/Paris", options={})
+    slots = islice(definition.slots_after(datetime.fromisoformat(after)), 2)
+    assert [f"{slot:%d %H:%M:%S}" for slot in slots] == expected
 
 
 def test_downtime_gives_one_catch_up_run_and_an_unfinished_run_holds_the_next():
@@ -84,7 +104,62 @@ def test_a_missing_input_fails_its_run_and_the_next_still_fires():
     nightly = defined()
     failed = night(nightly, 2, wrong=None)
     assert (failed["state"], "2020-03-02.csv" in failed["reason"]) == ("failed", True)
+    assert failed["job_id"] is None
     assert night(nightly, 3)["accuracy"] == 1
+
+
+def test_the_history_says_when_the_input_had_not_changed(cli):
+    nightly = defined()
+    runs = [night(nightly, day, wrong) for day, wrong in ((2, 0), (3, None), (4, 0), (5, 1))]
+    assert [run["input_unchanged"] for run in runs] == [False, False, True, False]
+    assert cli("schedule", "history", "nightly").out.count("The input had not changed.") == 1
+
+
+def test_options_that_0_1_0_accepted_and_ignored_keep_firing():
+    assert night(defined(model="knn", c=[5]), 2)["state"] == "succeeded"
+
+
+def test_jobs_and_history_carry_the_schedules_name_and_tags(cli):
+    run = night(defined(tag=["team=risk"]), 2)
+    (job,) = shardscore.list_jobs()
+    assert (run["name"], run["tags"]) == (job["name"], job["tags"]) == ("nightly", {"team": "risk"})
+    words = ["schedule", "add", "other", "--cron", "@daily"]
+    assert "--name" in cli(*words, "--name", "mine", code=2).err
+    Path("job.toml").write_text('name = "mine"')
+    assert "takes no --name" in cli(*words, "--job-file", "job.toml", code=2).err
+
+
+def test_a_schedule_named_like_another_job_still_fires():
+    schedule.add("latest", cron="@yearly", train="train.csv", test="train.csv", k=1)
+    assert shardscore.get_job(schedule.run_now("latest")).status()["name"] is None
+
+
+@pytest.mark.parametrize("gate", [{}, {"max_drift": 0.1}])
+def test_an_unlabelled_run_is_pinned_only_to_watch_for_drift(gate):
+    nightly = defined(baseline="pinned", id=None, **gate)
+
+    def unlabelled_night(day, value):
+        Path(f"2020-03-0{day}.csv").write_text("x\n" + f"{value}\n" * 100)
+        advance.advance(nightly, now := START.replace(day=day))
+        shardscore.get_job(fire(nightly)).resume(cluster=False)
+        advance.advance(nightly, now)
+        return schedule.history("nightly")[-1]
+
+    first, second = unlabelled_night(2, 0), unlabelled_night(3, 9)
+    assert (first["state"], first["pinned"]) == ("succeeded", bool(gate))
+    if not gate:
+        with pytest.raises(InputError, match="no such run"):
+            schedule.accept("nightly")
+        return
+    assert second["gate_passed"] is False
+    assert schedule.accept("nightly") == second["job_id"]
+
+
+def test_gc_keeps_what_a_damaged_schedule_may_need():
+    pinned = night(defined(baseline="pinned"), 2)["job_id"]
+    Path(".shardscore/schedules/nightly/00000000.json").write_text("")
+    shardscore.gc(timedelta(0))
+    assert [job["job_id"] for job in shardscore.list_jobs()] == [pinned]
 
 
 def test_a_run_whose_only_process_died_does_not_hold_up_the_schedule():
@@ -119,6 +194,7 @@ def test_slow_decay_fails_against_the_pin_until_it_is_accepted(cli):
     advance.advance(nightly, START.replace(day=6))
     assert [run["accuracy"] for run in schedule.history("nightly")] == [1, 0.97, 0.94, 0.94, 0.94]
     assert cli("schedule", "history", "nightly", "--out", "page").out.count("Gate FAILED") == 2
+    assert cli("schedule", "history", "nightly").out.count("succeeded") == 3
     assert f'href="{runs[3]["job_id"]}.html"' in Path("page/history.html").read_text()
     assert Path(f"page/{runs[3]['job_id']}.html").exists()
 
