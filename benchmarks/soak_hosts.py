@@ -23,9 +23,9 @@ import pyarrow.parquet as pq
 import redis
 
 import shardscore
-from benchmarks.common import normal, print_row
+from benchmarks.common import print_row
 from shardscore.storage import open_store
-from tests.harness import COMMAND, Cluster, family, free_port, send, until
+from tests.harness import COMMAND, Cluster, blobs, family, free_port, send, until
 from tests.s3_servers import aws_variables, s3_server
 
 SERVERS = {"store": "10.0.0.1", "redis": "10.0.0.2"}
@@ -127,29 +127,29 @@ class Soak:
             path.write_bytes(bytes(path.stat().st_size))
         host.start_workers()
 
-    def _scored_shards(self, earlier_jobs: list[str]) -> int:
+    def _count(self, folder: str, earlier_jobs: list[str]) -> int:
         jobs = set(self.store.names("jobs")).difference(earlier_jobs)
-        return sum(len(self.store.names(f"jobs/{job}/results")) for job in jobs)
+        return sum(len(self.store.names(f"jobs/{job}/{folder}")) for job in jobs)
 
     def run(self, fault: str) -> None:
         """One job on new data, which meets the fault as soon as some of its shards are scored."""
         until(lambda: len(self.cluster.workers()) == HOSTS)
-        rows = normal(5000, 32, SHARDS * SHARD_ROWS)
-        shift = self.random.random()
-        np.savez("train.npz", x=rows[0] + shift, y=rows[1])
-        np.savez("test.npz", x=rows[2] + shift, y=rows[3])
+        data = blobs(5000, SHARDS * SHARD_ROWS, classes=10, seed=self.random.getrandbits(32))
+        for role, (features, labels) in data.items():
+            np.savez(role, x=features, y=labels)
         expected = shardscore.run(train="train.npz", test="test.npz", store="local").predictions
         earlier_jobs = self.store.names("jobs")
         words = f"submit --train train.npz --test test.npz --shard-rows {SHARD_ROWS} --wait"
         submitter = self.hosts[0].spawn(*words.split(), "--out", fault)
-        scored = until(lambda: self._scored_shards(earlier_jobs))
+        scored = until(lambda: self._count("results", earlier_jobs))
+        written = self._count("shards", earlier_jobs)
         assert scored < SHARDS, "The job ended before the fault began."
         getattr(self, fault)()
         mended = time.monotonic()
         assert submitter.wait(120) == 0, f"The job did not succeed after {fault}."
         assert pq.read_table(f"{fault}/predictions.parquet").equals(expected)
         assert all(host.fleet.poll() is None for host in self.hosts), "A supervisor has gone."
-        print_row(fault.replace("_", " "), f"done {time.monotonic() - mended:.1f} s after it ended")
+        print_row(fault.replace("_", " "), written, scored, time.monotonic() - mended)
 
 
 FAULTS = [name for name in vars(Soak) if not name.startswith("_") and name != "run"]
@@ -175,6 +175,7 @@ def main(seed: int, faults: list[str]) -> None:
         cluster.url = cluster.url.replace("127.0.0.1", SERVERS["redis"])
         cluster.store = "s3://bucket/scores"
         soak = Soak([Host(n, name, cluster) for n, name in enumerate(names)], servers, seed)
+        print_row("fault", "shards written before it", "scored", "s from its end to the report")
         for fault in soak.random.sample(faults, len(faults)):
             soak.run(fault)
         until(lambda: len(cluster.workers()) == HOSTS)

@@ -25,6 +25,7 @@ FIRST_CONTACT_SECONDS = 3.0
 CONNECT_SECONDS = 5.0
 READ_SECONDS = 20.0
 """The longest silence within one answer."""
+_QUIET_SECONDS = 5.0  # A shorter outage is not worth a line in the log.
 
 NO_ANSWER = (
     exceptions.ConnectionError,
@@ -97,8 +98,12 @@ def request(what: str, send: Callable[[Any], Answer]) -> Answer:
     except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
         raise _explain(what, error) from None
 
+    has_warned = False
+
     def warn_once(state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 7:
+        nonlocal has_warned
+        if not has_warned and (state.seconds_since_start or 0) > _QUIET_SECONDS:
+            has_warned = True
             log.warning("Cannot %s yet: the store is unavailable. Still trying.", what)
 
     retrying = tenacity.Retrying(
