@@ -1,135 +1,243 @@
-"""What a fleet costs and gains.
+"""How a fleet scales, and how it stands up to churn and outages.
 
-python -m benchmarks.fleet
+python -m benchmarks.fleet [PART ...]
+
+A model that sleeps lets a small machine run dozens of real workers.
 """
 
 import os
+import signal
 import statistics
+import sys
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import shardscore
-from benchmarks.common import Data, best, mnist, normal, print_row, timed
-from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.dispatch.reconcile import Reconciler
+from benchmarks.common import mnist, print_row
+from shardscore import schedule
+from shardscore.jobs.job import Job
+from shardscore.jobs.step import Action, Step
 from shardscore.storage import open_store
-from tests.harness import Cluster, blobs
+from tests.harness import COMMAND, Cluster, blobs, family, send, until
+from tests.s3_servers import aws_variables, faulty_proxy, s3_server
 
-CORES = sorted(os.sched_getaffinity(0))[:2]
+SHARD_ROWS = 100
+SLEEPER = f"""
+import time
+
+def model():
+    def predict(batch):
+        time.sleep(len(batch) / {SHARD_ROWS})
+        return batch[:, :4]
+    return predict
+"""
+ALLOWED = "--allow-python", "sleeper"
 
 
 @contextmanager
-def pinned(workers: int) -> Iterator[Cluster]:
+def scratch_cluster() -> Iterator[Cluster]:
     with (
-        tempfile.TemporaryDirectory(dir=".") as folder,
-        Cluster(os.path.abspath(folder)) as cluster,
+        tempfile.TemporaryDirectory(dir=os.getcwd()) as folder,
+        chdir(folder),
+        Cluster(folder) as cluster,
     ):
-        for core in CORES[:workers]:
-            cluster.fleet(1, prefix=["taskset", "-c", core])
+        Path("sleeper.py").write_text(SLEEPER)
         yield cluster
 
 
-def score(cluster: Cluster, data: Data, **options: Any) -> shardscore.Result:
-    return cluster.submit(train=data[:2], test=data[2:], **options).wait()
+def submit_sleeper(cluster: Cluster, shards: int) -> shardscore.JobHandle:
+    """A job whose shards take a second each."""
+    test = blobs(test=shards * SHARD_ROWS)["test"]
+    return cluster.submit(test=test, model_from="python:sleeper:model", shard_rows=SHARD_ROWS)
 
 
-def overheads() -> None:
-    with pinned(1) as cluster:
-        times = [timed(lambda: cluster.submit(**blobs()).wait())[0] for _ in range(10)]
-        print_row("one-shard job, submit to result", f"{statistics.median(times):.3f} s")
-        timings = cluster.submit(**blobs(test=1000), shard_rows=1).wait().report["timings"]
-        for stage in ("submit", "score", "reduce", "total"):
-            print_row(
-                f"each of 1,000 one-row shards: {stage}", f"{timings[f'{stage}_seconds']:.2f} ms"
-            )
-        before = cluster.redis.info("all")
-        large = cluster.submit(**blobs(test=10_000), shard_rows=1)
-        seconds = timed(lambda: cluster.submit(**blobs()).wait())[0]
-        print_row("one-shard job behind 10,000 shards", f"{seconds:.3f} s")
-        large.wait()
-        after = cluster.redis.info("all")
-        commands, *cpu = (
-            (after[name] - before[name]) / 10_000
-            for name in ("total_commands_processed", "used_cpu_sys", "used_cpu_user")
+def write_large_files() -> None:
+    """2 GB of 512 float32 features to a row, as an array and as Parquet."""
+    block = np.random.default_rng(0).standard_normal((10_000, 512), np.float32)
+    np.savez("train.npz", block[:2000], np.arange(2000) % 10)
+    array = np.lib.format.open_memmap("test.npy", "w+", np.float32, (100 * len(block), 512))
+    array.reshape(100, *block.shape)[:] = block
+    table = pa.table({"x": pa.FixedSizeListArray.from_arrays(block.ravel(), 512)})
+    with pq.ParquetWriter("test.parquet", table.schema, use_dictionary=False) as writer:
+        for _ in range(100):
+            writer.write_table(table)
+    os.sync()
+
+
+def time_first_shard(cluster: Cluster, *options: str) -> tuple[float, float]:
+    """Seconds from starting `shardscore submit` to the first result, and to the command's end."""
+    jobs = Path(cluster.store, "jobs")
+    earlier, started = set(jobs.glob("*")), time.perf_counter()
+    submitter = cluster.spawn([*COMMAND, "submit", "--train", "train.npz", *options])
+    first = ended = None
+    while first is None or ended is None:
+        now = time.perf_counter() - started
+        if first is None and any(
+            any(job.glob("results/*")) for job in set(jobs.glob("*")) - earlier
+        ):
+            first = now
+            if "--in-place" not in options:
+                submitter.terminate()  # The rest of the copy is of no interest.
+        if ended is None and submitter.poll() is not None:
+            ended = now
+            assert first or submitter.returncode == 0, cluster.log()
+        time.sleep(0.005)
+    shardscore.get_job("latest", **cluster.settings).cancel()
+    until(lambda: not any(worker["step"] for worker in cluster.workers()))
+    return first, ended
+
+
+def first_shard() -> None:
+    with scratch_cluster() as cluster:
+        write_large_files()
+        cluster.fleet(2)
+        for file in ("test.npy", "test.parquet"):
+            for mode in ([], ["--in-place"]):
+                runs = [time_first_shard(cluster, "--test", file, *mode) for _ in range(4)][1:]
+                first, ended = (statistics.median(times) for times in zip(*runs, strict=True))
+                submit = f"submit takes {ended:.2f} s" if mode else ""
+                print_row(file, *(mode or ["copied"]), f"first shard after {first:.2f} s", submit)
+
+
+def busy_workers(workers: int = 32, shards_each: int = 20) -> None:
+    with scratch_cluster() as cluster:
+        cluster.fleet(workers, "--count", workers, *ALLOWED)
+        shards = workers * shards_each
+        report = submit_sleeper(cluster, shards).wait().report
+        first = min(span["start"] for span in report["timeline"])
+        seconds = report["timings"]["total_seconds"] - first
+        print_row(
+            f"{len(report['workers'])} workers, {shards} shards of 1 s",
+            f"{seconds:.2f} s from the first shard's start to the report",
+            f"{shards / workers / seconds:.1%} busy",
         )
-        print_row("Redis, for each shard", f"{commands:.0f} commands, {sum(cpu) * 1e3:.2f} ms")
 
 
-def reconciling() -> None:
-    with pinned(0) as cluster:
-        broker = Broker(cluster.url, open_store(cluster.store))
-        reconciler = Reconciler(broker)
-
-        def measure(what: str) -> None:
-            def one_round() -> None:
-                broker.redis.delete(broker.key("reconciling"))
-                reconciler.everything()
-
-            print_row(f"a round of reconcile: {what}", f"{best(one_round, 5) * 1e3:.1f} ms")
-
-        cluster.submit(**blobs(test=100), shard_rows=1)
-        measure("a job of 100 shards")
-        for _ in range(1000):
-            shardscore.run(**blobs(20, 1), store=cluster.store)
-        measure("the same, and 1,000 finished jobs")
-        cluster.submit(**blobs(test=10_000), shard_rows=1)
-        measure("the same, and a job of 10,000 shards")
+def processor_seconds() -> float:
+    """Of this process and all below it: the fleet, Redis and whoever waits."""
+    total = 0.0
+    for process in family(os.getpid()):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
-def scaling() -> None:
-    data, times = normal(100_000, 128, 60_000), []
-    for workers in (1, 2):
-        with pinned(workers) as cluster:
-            times.append(best(partial(score, cluster, data, shard_rows=1000)))
-    print_row(
-        "two pinned workers against one",
-        f"{times[0]:.2f} s / {times[1]:.2f} s = {times[0] / times[1]:.2f}x",
-    )
+def print_costs(job: Job, marks: range) -> None:
+    """What a shard costs between each two of some shard numbers."""
+    before = None
+    for mark in marks:
+        while not job.has(Step(Action.SCORE, max(0, mark - 1))):
+            time.sleep(0.05)
+        now = np.array([time.perf_counter(), processor_seconds()])
+        if before is not None:
+            wall, processor = (now - before) * 1e3 / marks.step
+            print_row(
+                f"shards to {mark:,}", f"{wall:.2f} ms each", f"{processor:.2f} ms of processor"
+            )
+        before = now
 
 
-def fit_peer(rows: Any, labels: Any) -> Any:
-    from sklearnex.neighbors import KNeighborsClassifier
+def many_shards(shards: int = 100_000) -> None:
+    with scratch_cluster() as cluster:
+        handle = cluster.submit(**blobs(test=shards), shard_rows=1)
+        cluster.spawn([*COMMAND, "wait", handle.job_id])
+        cluster.fleet(2)
+        print_costs(
+            Job(open_store(cluster.store), handle.job_id), range(0, shards + 1, shards // 10)
+        )
+        timings = handle.wait().report["timings"]
+        for stage in ("submit", "reduce"):
+            print_row(stage, f"{timings[f'{stage}_seconds'] * 1e3 / shards:.2f} ms for each shard")
 
-    return KNeighborsClassifier(algorithm="brute", n_jobs=1).fit(
-        rows.astype(np.float32), labels.tolist()
-    )
 
-
-def against_dask() -> None:
-    """Dask's workers hold a fitted model already, and are sent only the test rows."""
-    from dask.distributed import Client
-
+def shared_parts(copies: int = 20) -> None:
+    """For MNIST: what a shard costs one core, and what it costs each part that workers share."""
     data = mnist()
-    with pinned(2) as cluster:
-        ours = best(partial(score, cluster, data))
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    with Client(n_workers=2, threads_per_worker=1, **options) as client:
-        rows = client.scatter(data.train, broadcast=True)
-        models = [
-            client.submit(fit_peer, rows, data.train_labels, workers=[worker], pure=False)
-            for worker in client.nthreads()
-        ]
+    test = np.tile(data.test, (copies, 1)), np.tile(data.test_labels, copies)
+    with scratch_cluster() as cluster:
+        fleet = cluster.fleet(1, SHARDSCORE_THREADS="1")
+        cluster.submit(train=data[:2], test=data[2:]).wait()
+        send(family(fleet.pid), signal.SIGSTOP)  # So that the submitter is timed alone.
+        job = cluster.submit(train=data[:2], test=test)
+        send(family(fleet.pid), signal.SIGCONT)
+        timings, shards = job.wait().report["timings"], job.status()["shards"]["total"]
+        print_row("shards", shards, f"{len(test[0]) / shards:.0f} rows each")
+        for stage in ("submit", "score", "reduce"):
+            print_row(stage, f"{timings[f'{stage}_seconds'] * 1e3 / shards:.2f} ms for each shard")
 
-        def predict() -> None:
-            halves = np.array_split(data.test, 2)
-            parts = [
-                client.submit(lambda m, x: m.predict(x.astype(np.float32)), *pair, pure=False)
-                for pair in zip(models, halves, strict=True)
-            ]
-            assert np.mean(np.concatenate(client.gather(parts)) == data.test_labels) == 0.9688
 
-        theirs = best(predict)
-    print_row(
-        "MNIST L2: Dask with scikit-learn-intelex against two workers",
-        f"{theirs:.2f} s / {ours:.2f} s = {theirs / ours:.1f}x",
-    )
+def churn(workers: int = 4, shards: int = 200) -> None:
+    """Every 20 s the whole fleet is killed without warning, and another is started."""
+    with scratch_cluster() as cluster:
+        job, fleets, started = submit_sleeper(cluster, shards), 0, time.monotonic()
+        while job.status()["state"] in ("queued", "running"):
+            fleet = cluster.spawn([*COMMAND, "worker", "--count", workers, *ALLOWED])
+            fleets += 1
+            with suppress(TimeoutError):
+                job.wait(timeout=20)
+            send(family(fleet.pid), signal.SIGKILL)
+        assert job.result().predictions["row"].to_pylist() == list(range(shards * SHARD_ROWS))
+        print_row(
+            f"{shards} shards of 1 s on {workers} workers, all killed every 20 s",
+            f"finished in {time.monotonic() - started:.0f} s, by {fleets} fleets",
+        )
+
+
+@contextmanager
+def cluster_on_s3() -> Iterator[tuple[Cluster, Any]]:
+    with scratch_cluster() as cluster, s3_server() as (url, _), faulty_proxy(url) as proxy:
+        os.environ.update(aws_variables(proxy.url), SHARDSCORE_CACHE=os.path.abspath("cache"))
+        cluster.store = "s3://bucket/store"
+        yield cluster, proxy
+
+
+def idle(seconds: int = 60) -> None:
+    with cluster_on_s3() as (cluster, proxy):
+        Path("data.csv").write_text("x,label\n0,a\n9,b\n")
+        options = {"train": "data.csv", "test": "data.csv", "k": 1, **cluster.settings}
+        for name in "abcde":
+            schedule.add(name, cron="@yearly", **options)
+        for _ in range(2):
+            cluster.fleet(1)
+        cluster.submit(**blobs()).wait()
+        time.sleep(3)
+        proxy.requests.clear()
+        time.sleep(seconds)
+        print_row(
+            "two idle fleets, five schedules", f"{len(proxy.requests)} requests in {seconds} s"
+        )
+        schedule.add("often", cron="* * * * * *", **options)
+        added = time.monotonic()
+        until(lambda: schedule.history("often", store=cluster.store))
+        print_row(
+            "a new schedule's first slot is claimed after", f"{time.monotonic() - added:.1f} s"
+        )
+
+
+def outage(seconds: int = 60) -> None:
+    with cluster_on_s3() as (cluster, proxy):
+        cluster.fleet(2, "--count", 2, *ALLOWED)
+        job = submit_sleeper(cluster, 12)
+        waiter = cluster.spawn([*COMMAND, "wait", job.job_id])
+        until(lambda: job.status()["shards"]["done"] >= 2)
+        proxy.fault = lambda request: (503, "SlowDown")
+        time.sleep(seconds)
+        proxy.fault = lambda request: None
+        assert waiter.wait() == 0
+        failures = cluster.log().count("Step failed")
+        print_row(f"a {seconds} s outage of the store", f"wait succeeded; {failures} tries spent")
 
 
 if __name__ == "__main__":
-    for part in (overheads, reconciling, scaling, against_dask):
-        part()
+    for part in (first_shard, busy_workers, many_shards, shared_parts, churn, idle, outage):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

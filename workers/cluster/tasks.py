@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache, cached
 from cachetools.func import ttl_cache
 from celery import shared_task, signals
 
@@ -204,5 +204,11 @@ def _execute(job: Job, step: Step) -> None:
         counters.ROWS.inc(rows - rejected)
         counters.REJECTS.inc(rejected)
     if rows:
-        broker().notices.put(f"rate:{me().name}", round(rows / seconds, 1), 60)
-        broker().notices.add_sample(f"pace:{job.id}", seconds)
+        _report_pace(job.id, rows, seconds)
+
+
+@cached(TTLCache(maxsize=64, ttl=0.5), key=lambda job_id, *_: job_id)
+def _report_pace(job_id: str, rows: int, seconds: float) -> None:
+    """The cache holds this to twice a second for a job, however short its steps are."""
+    broker().notices.put(f"rate:{me().name}", round(rows / seconds, 1), 60)
+    broker().notices.add_sample(f"pace:{job_id}", seconds)

@@ -66,14 +66,15 @@ class Leases:
         """Return how the earlier tries ended. This one counts as lost until `end_try`."""
         key = self._key("tries", job_id)
         with self._client() as redis:
-            pipeline = redis.pipeline().hget(key, f"{step}:failed").hincrby(key, f"{step}:started")
+            pipeline = redis.pipeline(transaction=False)
+            pipeline.hget(key, f"{step}:failed").hincrby(key, f"{step}:started")
             failed, started, _ = pipeline.expire(key, KEEP_SECONDS).execute()
         return Tries(int(failed or 0), started - 1)
 
     def end_try(self, job_id: str, step: str, *, failed: bool) -> None:
         key = self._key("tries", job_id)
         with self._client() as redis:
-            pipeline = redis.pipeline().hdel(key, f"{step}:started")
+            pipeline = redis.pipeline(transaction=False).hdel(key, f"{step}:started")
             if failed:
                 pipeline.hincrby(key, f"{step}:failed").expire(key, KEEP_SECONDS)
             pipeline.execute()
