@@ -52,6 +52,8 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     """A stored table with the id columns of each row of the training input."""
     folds: StoredArray | None = None
     """The fold of each row of the training input."""
+    largest_fold: int = 0
+    """The training rows in it."""
     fitted: list[str] = []
     """The files that the `fit` steps make, one each. A file that exists is not made again."""
     files: list[str] = []

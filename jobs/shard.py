@@ -70,11 +70,11 @@ def make_shard(pieces: Sequence[Piece], layout: Layout, classes: list[Label]) ->
         batch = piece.batch
         columns["row"].append(to_arrow(piece.row_numbers))
         for index, name in enumerate(layout.ids):
-            column, kind = _id_values(piece.of(batch.columns[name]), name in batch.untyped)
+            column, kind = id_values(piece.of(batch.columns[name]), name in batch.untyped)
             columns[id_column(index)].append(column)
             id_types[name].add(kind)
         for index, name in enumerate(layout.slices):
-            columns[slice_column(index)].append(_slice_values(piece.of(batch.columns[name]), name))
+            columns[slice_column(index)].append(slice_values(piece.of(batch.columns[name]), name))
         codes = np.full(len(piece.row_numbers), -1, np.int32)
         if batch.labels is not None:
             codes = book.encode(piece.of(batch.labels), untyped=None in batch.untyped)
@@ -118,7 +118,7 @@ def check_slice_values(name: str, count: int) -> None:
         )
 
 
-def _id_values(column: pa.Array, untyped: bool) -> tuple[pa.Array, pa.DataType]:
+def id_values(column: pa.Array, untyped: bool) -> tuple[pa.Array, pa.DataType]:
     """The ids, and their type in the outputs. Text from a CSV file may stand for integers."""
     if not untyped:
         return column, column.type
@@ -127,11 +127,13 @@ def _id_values(column: pa.Array, untyped: bool) -> tuple[pa.Array, pa.DataType]:
     return column, pa.int64() if whole.all() else column.type
 
 
-def _slice_values(column: pa.Array, name: str) -> pa.Array:
+def slice_values(column: pa.Array, name: str) -> pa.Array:
     try:
         return _trimmed(column.cast(pa.string()))
     except pa.ArrowException:
-        raise InputError(f"--slice {name} must be a column of text or numbers.") from None
+        raise InputError(
+            f"Column {name!r} must hold text or numbers, to slice or group by."
+        ) from None
 
 
 def _trimmed(column: pa.Array) -> pa.Array:

@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -30,6 +30,7 @@ Positive = Annotated[float, Meta(gt=0, lt=1e300)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Number = Annotated[float, Meta(gt=-1e300, lt=1e300)]
 Metric = Literal["l2", "l1", "cosine"]
+Weighting = Literal["uniform", "distance", "temperature"]
 Scaling = Literal["none", "range", "standard"]
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -125,7 +126,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         _about("Neighbours that vote. A comma list makes a sweep.", "N"),
     ] = (5,)
     weights: Annotated[
-        tuple[Literal["uniform", "distance", "temperature"], ...],
+        tuple[Weighting, ...],
         _about("uniform, distance or temperature. A comma list makes a sweep.", "NAME"),
     ] = ("uniform",)
     temperature: Annotated[Positive, _about("T for temperature weights.", "T")] = 0.07
@@ -148,7 +149,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     folds: Annotated[
         Annotated[int, Meta(ge=2, le=100)] | Literal["loo"] | None,
-        _about("Without --test: predict each training row from the other folds.", "N|loo"),
+        _about("2 to 100, or loo: predict each training row from the other folds.", "N|loo"),
     ] = None
     group: Annotated[
         str | None, _about("Keep the rows with one value of this column in one fold.", "COLUMN")
@@ -204,11 +205,11 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ] = None
 
     @property
-    def metrics(self) -> tuple[str, ...]:
+    def metrics(self) -> tuple[Metric, ...]:
         return (self.metric,) if isinstance(self.metric, str) else self.metric
 
     @property
-    def scalings(self) -> tuple[str, ...]:
+    def scalings(self) -> tuple[Scaling, ...]:
         return self.scale if isinstance(self.scale, tuple) else (self.scale or "none",)
 
     @property
@@ -230,12 +231,47 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return {key: value for key, _, value in (tag.partition("=") for tag in self.tag)}
 
     @property
+    def scores_itself(self) -> bool:
+        """Whether the training rows are scored, each without its own fold."""
+        return self.test is None
+
+    @property
+    def fold_count(self) -> int:
+        """0 if there are no folds, or if each row or group is a fold of its own."""
+        return 0 if self.folds == "loo" else self.folds or (5 if self.tune else 0)
+
+    @property
     def scored_data(self) -> tuple[str | None, str | None]:
         """The data that is scored, and its file of labels. With no test set, it is --train."""
         return (self.test, self.test_labels) if self.test else (self.train, self.train_labels)
 
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(JobSpec)}
+
+
+_KNOWN_ELSEWHERE_AS = {
+    "n_neighbors": "k",
+    "p": "metric",
+    "C": "c",
+    "cv": "folds",
+    "groups": "group",
+    "random_state": "seed",
+    "target": "label",
+}
+"""Options by the names that scikit-learn gives them."""
+
+
+def choices(kind: Any) -> list[str]:
+    """The words that an option of this type can take."""
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return list(dict.fromkeys(word for part in get_args(kind) for word in choices(part)))
+
+
+def python_modules(options: Mapping[str, Any]) -> frozenset[str]:
+    """The modules that a caller's own options name, and that may therefore be imported for it."""
+    models = (str(options.get(name)).split(":") for name in ("model_from", "encoder"))
+    return frozenset(parts[1] for parts in models if parts[0] == "python" and len(parts) > 1)
 
 
 def flag(name: str) -> str:
@@ -275,7 +311,7 @@ def clean_options(given: Mapping[str, Any]) -> Options:
     options = {}
     for key, value in given.items():
         if (name := key.replace("-", "_")) not in _FIELDS:
-            close = difflib.get_close_matches(name, _FIELDS, 1)
+            close = difflib.get_close_matches(_KNOWN_ELSEWHERE_AS.get(name, name), _FIELDS, 1)
             advice = f"Did you mean {close[0]}?" if close else "See shardscore run --help."
             raise InputError(f"There is no job option {key!r}. {advice}")
         if value is None:
@@ -285,6 +321,9 @@ def clean_options(given: Mapping[str, Any]) -> Options:
         except msgspec.ValidationError as error:
             rule = str(error).partition(" - at ")[0].replace("`", "")
             about = _FIELDS[name].type.__metadata__[-1].description.partition(" [")[0]
+            if rule.startswith("Invalid enum") and name != "folds":
+                rule, about = "Choose from", ", ".join(choices(_FIELDS[name].type))
+                raise InputError(f"{flag(name)} cannot be {value!r}. {rule} {about}.") from None
             raise InputError(f"{flag(name)} cannot be {value!r}. {rule}. {about}") from None
     return options
 
@@ -296,6 +335,8 @@ def check_spec(spec: JobSpec) -> None:
             "--folds predicts the training rows themselves. Drop --test, or add --tune to choose "
             "settings by folds and then score the test set."
         )
+    if spec.test_labels and spec.scores_itself:
+        raise InputError("--test-labels needs --test. The training set's go in --train-labels.")
     for name in ("k", "weights", "c", "top_n", "metrics", "scalings"):
         if not 0 < len(getattr(spec, name)) <= 256:
             raise InputError(f"{flag(name)} needs from 1 to 256 values.")

@@ -65,3 +65,9 @@ def seconds_left(job: Job) -> float | None:
         return None
     pace = (max(time.time(), recent[-1]) - recent[0]) / (len(recent) - 1)
     return round(pace * (job.shard_count() - len(times)), 1)
+
+
+def seconds_to_reduce(job: Job) -> float:
+    """Roughly. A fleet that is this near the end of scoring gains by starting the reducer now."""
+    account = job.account()
+    return account.shards * 1e-3 + account.rows * 2e-7 if account else 0.0

@@ -8,6 +8,7 @@ from shardscore.api import (
     get_job,
     list_jobs,
     list_workers,
+    neighbours,
     run,
     scale,
     submit,
@@ -21,6 +22,7 @@ from shardscore.errors import (
     ShardscoreError,
     StoreError,
 )
+from shardscore.keywords import JobOptions
 from shardscore.result import Result
 from shardscore.version import VERSION as __version__
 
@@ -30,6 +32,7 @@ __all__ = [
     "InputError",
     "JobFailedError",
     "JobHandle",
+    "JobOptions",
     "NewerFormatError",
     "Result",
     "ShardscoreError",
@@ -40,6 +43,7 @@ __all__ = [
     "get_job",
     "list_jobs",
     "list_workers",
+    "neighbours",
     "run",
     "scale",
     "schedule",

@@ -1,21 +1,23 @@
 """The Python API. Each function imports only what it uses, so that light calls start quickly."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from datetime import timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import msgspec
 
-from shardscore.errors import DamagedFileError, NewerFormatError, StoreError
+from shardscore.errors import DamagedFileError, InputError, NewerFormatError, StoreError
 from shardscore.jobs.holds import holding, lasting_holds
 from shardscore.jobs.job import Job, Progress, job_ids
 from shardscore.jobs.outcome import Outcome
-from shardscore.jobs.spec import merge_job_file
+from shardscore.jobs.spec import merge_job_file, python_modules
 from shardscore.jobs.status import seconds_left, status_of
+from shardscore.keywords import Data, JobOptions
 from shardscore.result import Result
 from shardscore.storage import open_store
 from shardscore.storage.store import Location, Store
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from shardscore.jobs.dispatch.broker import Broker
 
 log = logging.getLogger(__name__)
+
+Device = Literal["auto", "cpu", "gpu"]
 
 
 def _quietly(step: str, done: int, total: int) -> None:
@@ -36,24 +40,18 @@ def _broker(url: str | None, store: Store) -> "Broker":
     return shared_broker(url, store)
 
 
-def _python_modules(options: Mapping[str, Any]) -> frozenset[str]:
-    """The modules that the caller's own options name, and that may therefore be imported."""
-    models = (str(options.get(name)).split(":") for name in ("model_from", "encoder"))
-    return frozenset(parts[1] for parts in models if parts[0] == "python" and len(parts) > 1)
-
-
 def run(
-    train: Any = None,
-    test: Any = None,
+    train: Data = None,
+    test: Data = None,
     *,
     store: Location = None,
     workers: int | None = None,
-    device: str = "auto",
+    device: Device = "auto",
     out: Location = None,
     job_file: Location = None,
     progress: Progress = _quietly,
     allow_python: Collection[str] = (),
-    **options: Any,
+    **options: Unpack[JobOptions],
 ) -> Result:
     """Score now, in this process or through `workers` private Celery workers.
 
@@ -63,10 +61,33 @@ def run(
     from shardscore.workers.execution import Execution
 
     given = merge_job_file(job_file, {"train": train, "test": test, **options})
-    allowed = _python_modules(given) | set(allow_python)
+    if workers is not None and not isinstance(workers, Integral):
+        raise InputError(f"workers must be a whole number, not {workers!r}.")
+    allowed = python_modules(given) | set(allow_python)
     with lasting_holds():
         job = Execution(open_store(store), workers, device, allowed, progress).run(given)
         return _result(job, out)
+
+
+def neighbours(
+    train: Data,
+    test: Data = None,
+    *,
+    store: Location = None,
+    workers: int | None = None,
+    device: Device = "auto",
+    out: Location = None,
+    job_file: Location = None,
+    progress: Progress = _quietly,
+    **options: Unpack[JobOptions],
+) -> Result:
+    """Find each test row's `k` nearest training rows or, with no `test`, each row's nearest others.
+
+    No labels are needed. The result's `.neighbours` is a table of their rows, distances and ids.
+    """
+    given: dict[str, Any] = {"model": "neighbours", **options}
+    given |= {"store": store, "workers": workers, "device": device, "out": out}
+    return run(train, test, job_file=job_file, progress=progress, **given)
 
 
 def _result(job: Job, out: Location) -> Result:
@@ -77,13 +98,13 @@ def _result(job: Job, out: Location) -> Result:
 
 
 def submit(
-    train: Any = None,
-    test: Any = None,
+    train: Data = None,
+    test: Data = None,
     *,
     store: Location = None,
     broker: str | None = None,
     job_file: Location = None,
-    **options: Any,
+    **options: Unpack[JobOptions],
 ) -> "JobHandle":
     """Shard the data and hand the job to the cluster. Takes the same data and options as `run`."""
     from shardscore.jobs.dispatch.client import StepFeeder, enqueue
@@ -98,7 +119,7 @@ def submit(
         given,
         workers=opened.expected_workers(),
         on_step=StepFeeder(opened),
-        allowed_python=_python_modules(given),
+        allowed_python=python_modules(given),
     )
     enqueue(opened, job)
     return JobHandle(job, broker)
@@ -167,7 +188,7 @@ class JobHandle:
         *,
         cluster: bool | None = None,
         workers: int | None = None,
-        device: str = "auto",
+        device: Device = "auto",
         progress: Progress = _quietly,
         allow_python: Collection[str] = (),
     ) -> "JobHandle":
@@ -244,6 +265,10 @@ def gc(
     older_than: timedelta = timedelta(days=30), *, dry_run: bool = False, store: Location = None
 ) -> dict[str, Any]:
     """Remove old finished jobs, abandoned submits, and the training sets and models left unused."""
+    if not isinstance(older_than, timedelta) or older_than < timedelta(0):
+        raise InputError(
+            f"older_than must be an age such as timedelta(days=30), not {older_than!r}."
+        )
     from shardscore.jobs.cleanup import collect
     from shardscore.jobs.schedules.advance import protected_jobs
 

@@ -38,9 +38,6 @@ class Runner:
         self.resources, self._name = resources, name or f"{socket.gethostname()}-{os.getpid()}"
         self.host = Host(resources, frozenset(allowed_python), models or ModelCache())
 
-    def execute(self, job: Job, step: Step) -> int:
-        return self.run(job, step).rows
-
     def run(self, job: Job, step: Step, shard: Shard | None = None) -> Done:
         """Store the step's product, which is safe to do twice.
 

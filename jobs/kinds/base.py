@@ -4,10 +4,10 @@ A kind's module must be light: it imports NumPy, Numba or TensorFlow only inside
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardscore.errors import DamagedFileError
+from shardscore.errors import DamagedFileError, InputError
 from shardscore.jobs.job import PREDICTIONS, Job
 from shardscore.jobs.kinds.host import Host as Host
 from shardscore.jobs.manifest import Model, Setup
@@ -52,6 +52,13 @@ class Prepared(NamedTuple):
     shards_to_encode: int = 0
 
 
+class Trial(NamedTuple):
+    """A predictor to be judged, and the job options behind each of its variants."""
+
+    settings: list[dict[str, Any]]
+    predictor: "Predictor"
+
+
 class Kind(ABC):
     name: str
     options: tuple[str, ...] = ()
@@ -61,6 +68,9 @@ class Kind(ABC):
     """Whether it learns from `--train`, and so is a choice of `--model`."""
     purpose = ""
     """If not, how a user asks for it, for the message about an option that only it takes."""
+    takes_folds = False
+    """Whether it can predict out of fold, and has `trials`."""
+    needs_labels = True
     output = PREDICTIONS
 
     def claims(self, options: Mapping[str, Any]) -> bool:
@@ -81,9 +91,11 @@ class Kind(ABC):
 
     def submit(self, submission: "Submission") -> Prepared:
         """Store what the model needs, and open the test set."""
-        model, test = submission.training_and_test()
-        setup = self.complete(submission.job, Setup(submission.spec, model))
-        return Prepared(setup.model, test, needs_preparing=submission.spec.tune)
+        spec = submission.spec
+        if (spec.folds or spec.tune) and not self.takes_folds:
+            raise InputError(f"--folds and --tune cannot be used with {self.name}. Drop them.")
+        model, test = submission.training_and_test(labels_optional=not self.needs_labels)
+        return Prepared(self.complete(submission.job, Setup(spec, model)).model, test, spec.tune)
 
     def complete(self, job: Job, setup: Setup) -> Setup:
         """Check the options against the stored training set, and name the files to be fitted."""
@@ -102,7 +114,15 @@ class Kind(ABC):
 
     def prepare(self, job: Job, setup: Setup, host: Host) -> Setup:
         """Do the `prepare` step, and return the setup to score with."""
-        return setup
+        if not setup.spec.tune:
+            return setup
+        from shardscore.jobs.folds.tuning import tune
+
+        return self.complete(job, tune(job, setup, self.trials(job, setup, host), host))
+
+    def trials(self, job: Job, setup: Setup, host: Host) -> Iterable[Trial]:
+        """Out-of-fold predictors for all the settings that `--tune` chooses among."""
+        raise NotImplementedError
 
     def fit(self, job: Job, index: int, host: Host) -> None:
         """Do a `fit` step: write the file `job.model.fitted[index]`."""
@@ -118,7 +138,11 @@ class Kind(ABC):
 
     def report(self, job: Job) -> dict[str, Any]:
         """Entries to add to report.json."""
-        return {}
+        if not (job.spec.folds and job.spec.scores_itself):
+            return {}
+        from shardscore.jobs.folds.findings import fold_findings
+
+        return fold_findings(job)
 
     def describe(self, report: dict[str, Any]) -> list[str]:
         """A few phrases that name the model in a summary."""

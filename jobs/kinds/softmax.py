@@ -1,20 +1,28 @@
 """Softmax regression: fitted once for each training set and recipe, or brought as an `.npz`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
-from shardscore.errors import DamagedFileError
+from shardscore.errors import InputError
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Host, Kind, Loaded, LostProductError, Prepared, RowCost
-from shardscore.jobs.manifest import Model, Setup, model_path
+from shardscore.jobs.kinds.base import (
+    Host,
+    Kind,
+    Loaded,
+    Prepared,
+    RowCost,
+    Trial,
+)
+from shardscore.jobs.manifest import Setup, model_path
 from shardscore.jobs.spec import JobSpec
 from shardscore.workers.models.softmax.recipe import Recipe
 
 if TYPE_CHECKING:
     from shardscore.jobs.submit.submission import Submission
-    from shardscore.workers.models.prediction import Predictor
 
 _SGD_OPTIONS = ("epochs", "batch_size", "learning_rate", "tolerance")
 
@@ -23,6 +31,7 @@ class Softmax(Kind):
     name = "softmax"
     options = ("solver", "c", *_SGD_OPTIONS, "scale", "class_weight")
     default_scaling = "range"
+    takes_folds = True
 
     def claims(self, options: Mapping[str, Any]) -> bool:
         return str(options.get("model_from")).endswith(".npz")
@@ -41,36 +50,43 @@ class Softmax(Kind):
         return Prepared(model, submission.test_set(model.layout))
 
     def complete(self, job: Job, setup: Setup) -> Setup:
-        model = setup.model
-        if model.training is None or model.fitted:
+        spec, model = setup.spec, setup.model
+        if spec.folds == "loo":
+            raise InputError("--folds loo would train a softmax for each row. Use --folds 10.")
+        if model.training is None or (model.fitted and spec.model_from):
             return setup
-        recipe = (model.training, model.validation, recipe_of(setup.spec).key())
-        job.pin(path := model_path(msgspec.json.encode(recipe)))
-        return msgspec.structs.replace(setup, model=msgspec.structs.replace(model, fitted=[path]))
+        recipe = (model.training, model.validation, recipe_of(spec).key())
+        fits: list[Any] = [recipe]
+        if spec.scores_itself:
+            fits = [(recipe, model.folds, fold) for fold in range(spec.fold_count)]
+        paths = [model_path(msgspec.json.encode(fit)) for fit in fits]
+        for path in paths:
+            job.pin(path)
+        return replace(setup, model=replace(model, fitted=paths))
 
     def row_cost(self, setup: Setup) -> RowCost:
         return RowCost(setup.model.layout.width * len(setup.model.classes.values) * 2e-11)
 
+    def trials(self, job: Job, setup: Setup, host: Host) -> Iterator[Trial]:
+        from shardscore.jobs.kinds.softmax_loading import fitted_by_folds
+
+        penalties = setup.spec.c if setup.spec.solver == "lbfgs" else setup.spec.c[:1]
+        for scale, c in product(setup.spec.scalings, penalties):
+            recipe = replace(recipe_of(setup.spec), scaling=scale, c=(c,))
+            yield Trial([{"scale": scale, "c": c}], fitted_by_folds(job, setup.model, recipe, host))
+
     def fit(self, job: Job, index: int, host: Host) -> None:
-        import numpy as np
+        from shardscore.jobs.kinds.softmax_loading import fit_weights
+        from shardscore.jobs.kinds.weights import write_weights
 
-        from shardscore.jobs.kinds.stored import load_rows
-        from shardscore.jobs.kinds.weights import Weights, write_weights
-        from shardscore.workers.models.fingerprints import fingerprints
-        from shardscore.workers.models.softmax.train import train
-
-        model = job.model
-        assert model.training
-        training = load_rows(job, model.training)
-        validation = load_rows(job, model.validation) if model.validation else None
-        weights, bias, account = train(
-            training, validation, len(model.classes.values), recipe_of(job.spec), host.resources
-        )
-        known = np.sort(fingerprints(training[0]))
-        write_weights(job.store, model.fitted[index], Weights(weights, bias, known, account))
+        fold = index if job.spec.scores_itself else None
+        weights = fit_weights(job, job.model, recipe_of(job.spec), fold, host)
+        write_weights(job.store, job.model.fitted[index], weights)
 
     def load(self, job: Job, host: Host) -> Loaded:
-        return Loaded(_predictor(job, _weights_path(job.model), host))
+        from shardscore.jobs.kinds.softmax_loading import stored_predictor
+
+        return Loaded(stored_predictor(job, host))
 
     def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
         return [{"solver": spec.solver}]
@@ -78,8 +94,11 @@ class Softmax(Kind):
     def report(self, job: Job) -> dict[str, Any]:
         from shardscore.jobs.kinds.weights import read_weights
 
-        training = read_weights(job.store, _weights_path(job.model)).training
-        entries: dict[str, Any] = {"training": training or {"objective": None}}
+        fits = [
+            read_weights(job.store, path).training for path in job.model.fitted or job.model.files
+        ]
+        training = min(fits, key=lambda fit: bool(fit.get("converged", True)))
+        entries = super().report(job) | {"training": training or {"objective": None}}
         if held_out := job.model.validation:
             accuracy = training["validation_accuracy"]
             entries["validation"] = {"rows": held_out.count, "accuracy": accuracy}
@@ -96,32 +115,11 @@ class Softmax(Kind):
     def exports(self, job: Job) -> dict[str, Callable[[Any], object]]:
         from shardscore.jobs.kinds.weights import export_npz, read_weights
 
-        weights = read_weights(job.store, _weights_path(job.model))
+        if job.spec.scores_itself:  # Each of its models lacks a fold.
+            return {}
+        weights = read_weights(job.store, (job.model.fitted or job.model.files)[0])
         return {"model.npz": lambda file: export_npz(weights, job.model, file)}
 
 
 def recipe_of(spec: JobSpec) -> Recipe:
     return Recipe(**{name: getattr(spec, name) for name in Recipe.__struct_fields__})
-
-
-def _weights_path(model: Model) -> str:
-    return (model.fitted or model.files)[0]
-
-
-def _predictor(job: Job, path: str, host: Host) -> "Predictor":
-    from shardscore.jobs.kinds.weights import read_weights
-    from shardscore.workers.models.softmax.model import SoftmaxModel
-
-    def load() -> SoftmaxModel:
-        try:
-            stored = read_weights(job.store, path)
-        except (DamagedFileError, FileNotFoundError):
-            if path in job.model.fitted:
-                raise LostProductError(path) from None
-            raise job.store.damaged(path, "missing or altered") from None
-        return SoftmaxModel(stored.weights, stored.bias, stored.fingerprints, host.resources)
-
-    model = job.model
-    values = model.layout.width * len(model.classes.values)
-    size = 8 * (2 * values + (model.training.count if model.training else 0))
-    return host.cached(job, path, load, host_bytes=size)

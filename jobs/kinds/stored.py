@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shardscore.array_type import Array
 from shardscore.jobs.job import Job
-from shardscore.jobs.manifest import Rows
+from shardscore.jobs.manifest import Model, Rows
 from shardscore.storage.arrays import map_array
 from shardscore.storage.columns import single_chunk, to_arrow
 from shardscore.storage.shards import read_table
@@ -16,6 +16,14 @@ from shardscore.storage.shards import read_table
 def load_rows(job: Job, rows: Rows) -> tuple[Array, Array]:
     """The features and class indexes, checked and mapped."""
     return map_array(job.store, rows.features), map_array(job.store, rows.labels)
+
+
+def load_folds(job: Job, model: Model) -> tuple[Array, Array]:
+    """The fold of each row of the training input, and of each row of the stored training set."""
+    assert model.folds
+    assert model.training
+    folds, positions = map_array(job.store, model.folds), model.training.positions
+    return folds, folds[map_array(job.store, positions)] if positions else folds
 
 
 class TrainingRows:
@@ -35,6 +43,10 @@ class TrainingRows:
         training = self._job.model.training
         stored = training.positions if training else None
         return map_array(self._job.store, stored) if stored else None
+
+    @cached_property
+    def folds(self) -> Array:
+        return load_folds(self._job, self._job.model)[1]
 
     @cached_property
     def _ids(self) -> pa.Table | None:

@@ -17,15 +17,23 @@ from shardscore.jobs.results.facts import FactFinder, Results
 from shardscore.jobs.results.outputs import Outputs, write_parquet
 from shardscore.jobs.results.shard_result import (
     LostResultError,
+    ShardResult,
     discard_damaged_results,
     read_result,
     split_rejected,
 )
 from shardscore.jobs.shard import check_slice_values
+from shardscore.jobs.step import REDUCE, Action, Step
+
+_PATIENCE_SECONDS = 10
 
 
 class _WrongGuessError(Exception):
     """A later shard has a label, a type or a column that the outputs were not laid out for."""
+
+
+class _TooEarlyError(Exception):
+    """A shard has not been scored in time. The job will be reduced once it has."""
 
 
 def reduce(job: Job) -> None:
@@ -40,9 +48,12 @@ def reduce(job: Job) -> None:
         try:
             _reduce(job, first.facts(), guessed=True)
         except _WrongGuessError:
-            _reduce(job, Results(job).facts, guessed=False)
+            if job.next_steps() == [REDUCE]:
+                _reduce(job, Results(job).facts, guessed=False)
     except LostResultError:
         discard_damaged_results(job)
+    except _TooEarlyError:
+        pass
 
 
 def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
@@ -51,7 +62,7 @@ def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
     no_rows, rejecting = list[pa.Table](), list[int]()
 
     def scored_rows() -> Iterator[pa.Table]:
-        for index, result in enumerate(results):
+        for index, result in enumerate(_as_they_come(job)):
             if finder.add_result(result) and guessed and not finder.fits(expected):
                 raise _WrongGuessError
             if places := results.renumbering(result.summary):
@@ -84,6 +95,20 @@ def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
             test=results.facts,
         )
     )
+
+
+def _as_they_come(job: Job) -> Iterator[ShardResult]:
+    """A large fleet starts the reducer before the last shards are done, so it waits for them."""
+    for index in range(job.shard_count()):
+        deadline, step = time.monotonic() + _PATIENCE_SECONDS, Step(Action.SCORE, index)
+        try:
+            yield read_result(job, index)
+        except LostResultError:
+            while not job.has(step):
+                if time.monotonic() > deadline or job.has_ended():
+                    raise _TooEarlyError from None
+                time.sleep(0.02)
+            yield read_result(job, index)
 
 
 def _check(job: Job, finder: FactFinder, counts: Counts) -> None:

@@ -28,7 +28,7 @@ def refuse_name(options: dict[str, Any]) -> None:
 
 def checked_definition(schedule: Schedule, given: dict[str, Any], folder: Path) -> Definition:
     from shardscore.jobs.submit.resolve import resolve
-    from shardscore.jobs.submit.submit import rehearse
+    from shardscore.jobs.submit.submit import validate_submission
 
     given = {key.replace("-", "_"): value for key, value in given.items()}
     refuse_name(given)
@@ -52,5 +52,7 @@ def checked_definition(schedule: Schedule, given: dict[str, Any], folder: Path) 
         test = options.get("test", "")
         awaited = any(map(definition.is_dated, ("test", "test_labels")))
         awaited |= os.path.isdir(test) and not os.listdir(test)
-        rehearse(schedule.store, today, with_test=not awaited, allowed_python=python_modules(given))
+        validate_submission(
+            schedule.store, today, with_test=not awaited, allowed_python=python_modules(given)
+        )
     return definition

@@ -3,11 +3,13 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
 import msgspec
 import xxhash
+from msgspec import structs
 
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
@@ -73,6 +75,9 @@ class Feed:
         source = open_source(path, labels, msgspec.convert(plan.test_request, Request))
         if input_version(source) != plan.input_version:
             raise InputError(f"{lost}, and {path} has changed since it began. Run it again.")
+        source = replace(
+            source, layout=structs.replace(source.layout, slices=plan.test_layout.slices)
+        )
         return cls(job, source, plan.setup, plan.workers, plan.shard_rows)
 
     def missing_shards(self, present: set[int]) -> Iterator[tuple[int, Callable[[], Shard]]]:

@@ -56,7 +56,7 @@ class Submission:
     def open(self, role: str, like: Layout | None, **changes: Any) -> Source:
         """Open the training or the test set. `changes` are to the fields of its `Request`."""
         request = replace(request_for(self.spec, role, like), **changes)
-        if role == "test":
+        if role == "test" or self.spec.scores_itself:
             self.test_request = request
         return open_source(self.data[role], self.data[f"{role}_labels"], request)
 
@@ -73,16 +73,36 @@ class Submission:
         if self.earlier:
             model = self.borrowed_model()
             return model, self.test_set(model.layout, **changes)
-        train = self.open("train", None, **changes)
-        test = None if self.data["test"] is None else self.open("test", train.layout, **changes)
+        spec, labelled = self.spec, not changes.get("labels_optional")
+        train, test = self.training_set(**changes), None
+        if spec.scores_itself:
+            slices = train.layout.slices[: len(spec.slice)]
+            test = replace(train, layout=msgspec.structs.replace(train.layout, slices=slices))
+        elif self.data["test"] is not None:
+            test = self.open("test", train.layout, **changes)
         doubts = [*train.doubts, *(test.doubts if test else ())]
-        return store_training(self.job, train, self.spec, doubts), test
+        return store_training(self.job, train, spec, doubts, labelled=labelled), test
+
+    def training_set(self, **changes: Any) -> Source:
+        """The column of `--group` comes as the last of its slices."""
+        spec = self.spec
+        grouping = (spec.group,) if spec.group else ()
+        wanted = (*spec.slice, *grouping) if spec.scores_itself else grouping
+        train = self.open("train", None, **changes, slices=(*spec.slice, *grouping))
+        wanted += spec.id if spec.scores_itself and spec.id != ("none",) else ()
+        found = {name.casefold() for name in (*train.layout.ids, *train.layout.slices)}
+        for name in wanted:
+            if name.casefold() not in found:
+                raise InputError(
+                    f"{train.name} has no column {name!r}. Check --group, --slice and --id."
+                )
+        return train
 
     def borrowed_model(self) -> Model:
         assert self.earlier
         model = self.earlier.model
-        if self.earlier.spec.folds and not self.earlier.spec.test:
-            model = msgspec.structs.replace(model, folds=None, fitted=[])
+        if self.earlier.spec.scores_itself:  # Its fitted models each lack a fold.
+            model = msgspec.structs.replace(model, fitted=[])
         for path in (*model.paths, *model.fitted):
             self.job.pin(path)
             if path not in model.fitted and not self.job.store.exists(path):

@@ -8,15 +8,16 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from shardscore.errors import StoreError
+from shardscore.errors import InputError, StoreError
 from shardscore.jobs.job import Job, new_job_id, stopping_on_error
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.manifest import InputAccount, Plan, Setup
 from shardscore.jobs.spec import DATA_OPTIONS, Options
 from shardscore.jobs.submit.feed import Feed, OnStep, input_version
-from shardscore.jobs.submit.resolve import resolve as resolve
+from shardscore.jobs.submit.resolve import resolve
 from shardscore.jobs.submit.submission import Submission
 from shardscore.storage.records import write_record
 from shardscore.storage.store import Store
@@ -98,7 +99,7 @@ def planned(
             yield feed
 
 
-def rehearse(
+def validate_submission(
     store: Store, options: Options, *, with_test: bool, allowed_python: Collection[str] = ()
 ) -> None:
     """Raise what `submit` would for the model's data and, if asked, for the test set's columns."""
@@ -121,11 +122,25 @@ def cpu_host(allowed_python: Collection[str]) -> Host:
 def _submission(job: Job, given: Mapping[str, Any], host: Host, *, scheduled: bool) -> Submission:
     """A schedule's options were checked when it was added, so any that do nothing are dropped."""
     data = {name: given.get(name) for name in DATA_OPTIONS}
+    if _looks_like_features_and_labels(data):
+        raise InputError(
+            "The first two arguments are the training set and the test set, but these look like "
+            "features and labels. Write run((X, y), (X_test, y_test)), or run((X, y), folds=5)."
+        )
     described = {name: _describe(value) for name, value in data.items()}
     spec, earlier = resolve(job.store, {**given, **described}, drop_unused=scheduled)
     # A path is read by the absolute name that the plan keeps, so that it can be read again.
     data |= {name: getattr(spec, name) for name in data if _is_path(data[name])}
     return Submission(job, spec, data, host, earlier)
+
+
+def _looks_like_features_and_labels(data: Mapping[str, Any]) -> bool:
+    """As in scikit-learn's `fit(X, y)`: rows of several values, then one value for each of them."""
+    rows, labels = getattr(data["train"], "shape", ()), data["test"]
+    shape = (len(labels),) if isinstance(labels, list) else getattr(labels, "shape", ())
+    if len(rows) < 2 or data["train_labels"] is not None or tuple(shape) != tuple(rows[:1]):
+        return False
+    return np.isscalar(next(iter(labels), None))
 
 
 def _is_path(data: Any) -> bool:

@@ -1,46 +1,51 @@
-"""Reading, checking and storing a training set."""
+"""Storing a training set: choosing its rows, and dealing them to folds."""
 
 from contextlib import closing
 
 import numpy as np
+import pyarrow as pa
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
-from shardscore.jobs.labels import LabelBook, check_classes, in_order
-from shardscore.jobs.manifest import Model, Rows, ValueRange
-from shardscore.jobs.results.samples import value_range, widest_range
+from shardscore.jobs.labels import check_classes, in_order
+from shardscore.jobs.manifest import Model, Rows, model_path
 from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.submit.training_rows import TrainingInput, read_training
 from shardscore.storage.arrays import Spool, store_array
-from shardscore.storage.readers import Batch, Source
+from shardscore.storage.readers import Source
 from shardscore.storage.readers.doubts import Doubt, ask
 from shardscore.storage.schema import Labels, StoredArray
-from shardscore.workers.models.prediction import NO_DIRECTION
+from shardscore.storage.shards import write_table
+from shardscore.workers.models.folds import grouped_folds, stratified_folds
 from shardscore.workers.models.sampling import per_class, sample, stratified
 
 
-def store_training(job: Job, source: Source, spec: JobSpec, doubts: list[Doubt]) -> Model:
+def store_training(
+    job: Job, source: Source, spec: JobSpec, doubts: list[Doubt], *, labelled: bool = True
+) -> Model:
     """Store the rows under a hash of their content, so that later jobs find them there.
 
     Nothing is stored while there are `doubts`, to which this adds any about the labels.
     """
     with closing(Spool(borrowed=source.borrowed)) as spool:
         try:
-            codes, found, sizes = _read(source, spec, spool)
+            read = read_training(source, spec, spool, labelled=labelled)
         except InputError:
             ask(doubts)  # They may be its cause.
             raise
-        if "many-classes" not in spec.accept:
+        codes, found = read.codes, read.labels
+        if labelled and "many-classes" not in spec.accept:
             doubts = doubts + _doubts_about_labels(codes, found, source.name)
         ask(doubts)
-        usable = codes >= 0
-        train, held_out = _choose(codes, usable, spec)
-        kept = codes if usable.all() and train.all() else codes[train | held_out]
-        present = np.flatnonzero(np.bincount(kept)).tolist()
+        train, held_out = _choose(codes, spec)
+        kept = codes if train.all() else codes[train | held_out]
+        present = np.flatnonzero(np.bincount(kept)).tolist() if labelled else []
         classes = in_order(found.values[code] for code in present)
         places = {label: index for index, label in enumerate(classes)}
-        indexes = np.array([places.get(label, 0) for label in found.values])
+        indexes = np.array([places.get(label, 0) for label in found.values] or [0])
         labels = indexes.astype(np.min_scalar_type(len(classes))).take(codes)
+        folds = _deal_folds(read, labels, train, spec)
 
         def store(values: Array) -> StoredArray:
             return store_array(job.store, lambda: [values], values.dtype, [len(values)], job.pin)
@@ -60,43 +65,12 @@ def store_training(job: Job, source: Source, spec: JobSpec, doubts: list[Doubt])
             classes=Labels(found.type, classes),
             training=store_rows(train),
             validation=store_rows(held_out) if held_out.any() else None,
-            value_range=sizes,
-            dropped_rows=len(codes) - int(np.count_nonzero(usable)),
+            dropped_rows=int(np.count_nonzero(codes < 0)),
+            value_range=read.value_range,
+            training_ids=None if read.ids is None else _store_ids(job, read.ids),
+            folds=None if folds is None else store(folds),
+            largest_fold=0 if folds is None else int(np.bincount(folds[train]).max()),
         )
-
-
-def _read(source: Source, spec: JobSpec, spool: Spool) -> tuple[Array, Labels, ValueRange | None]:
-    """Each row's label code, or -1 for a row that is dropped."""
-    ranges = []
-    book, parts = LabelBook(source.name), [np.empty(0, np.int32)]
-    origin, rows_before, advice = "", 0, "Check that it is the right data."
-    for batch in source.batches():
-        if batch.labels is None:
-            raise InputError(
-                f"There are no labels in {batch.origin}. Give them with --train-labels, or in "
-                "Python as a (features, labels) pair."
-            )
-        if batch.origin != origin:
-            origin, rows_before = batch.origin, 0
-        codes = book.encode(batch.labels, untyped=None in batch.untyped)
-        if problems := _problems(batch, codes, source, spec):
-            row = min(problems)
-            advice = f"Fix them ({problems[row]}), or choose other columns with --features."
-            if not spec.drop_bad_training_rows:
-                raise InputError(
-                    f"Row {rows_before + row} of {origin} (counting data rows from 0) cannot be "
-                    f"trained on: {problems[row]}. Fix it, pass --drop-bad-training-rows, or "
-                    "choose other columns with --features and --label."
-                )
-            codes[list(problems)] = -1
-        spool.add(batch.features)
-        parts.append(codes)
-        ranges.append(value_range(batch.features, 2**14))
-        rows_before += len(codes)
-    codes = np.concatenate(parts)
-    if codes.max(initial=-1) < 0:
-        raise InputError(f"There are no usable rows in {source.name}. {advice}")
-    return codes, book.labels(), widest_range(ranges)
 
 
 def _doubts_about_labels(codes: Array, found: Labels, name: str) -> list[Doubt]:
@@ -106,19 +80,9 @@ def _doubts_about_labels(codes: Array, found: Labels, name: str) -> list[Doubt]:
     return check_classes(classes, np.array([size_of[label] for label in classes]), name)
 
 
-def _problems(batch: Batch, codes: Array, source: Source, spec: JobSpec) -> dict[int, str]:
-    where = f" in column {source.layout.label!r}" if source.layout.label else ""
-    problems = dict.fromkeys(np.flatnonzero(codes < 0).tolist(), f"no label{where}")
-    if "cosine" in spec.metrics and "none" in spec.scalings and not spec.encoder:
-        suspects = np.flatnonzero(batch.features[:, 0] == 0)
-        zero = suspects[~batch.features[suspects].any(axis=1)]
-        problems |= dict.fromkeys(zero.tolist(), NO_DIRECTION)
-    return problems | batch.problems
-
-
-def _choose(codes: Array, usable: Array, spec: JobSpec) -> tuple[Array, Array]:
+def _choose(codes: Array, spec: JobSpec) -> tuple[Array, Array]:
     """Masks of the rows to train on and the rows to hold out."""
-    held_out = np.zeros(len(codes), np.bool_)
+    usable, held_out = codes >= 0, np.zeros(len(codes), np.bool_)
     if spec.validation_rows:
         held_out[usable] = stratified(codes[usable], spec.validation_rows, spec.seed)
         if (spare := int(held_out.sum())) < spec.validation_rows:
@@ -132,3 +96,32 @@ def _choose(codes: Array, usable: Array, spec: JobSpec) -> tuple[Array, Array]:
     if spec.train_rows:
         train[train] = sample(int(train.sum()), spec.train_rows, spec.seed)
     return train, held_out
+
+
+def _deal_folds(read: TrainingInput, labels: Array, train: Array, spec: JobSpec) -> Array | None:
+    """A fold for every row of the input, or None if the job has no use for any."""
+    count = spec.fold_count
+    if not count and not spec.scores_itself and spec.folds != "loo":
+        return None
+    units = np.arange(len(labels), dtype=np.int32) if read.groups is None else read.groups
+    what = "rows" if read.groups is None else f"values of --group {spec.group}"
+    if (available := np.count_nonzero(np.bincount(units[train]))) < max(2, count):
+        raise InputError(
+            f"{max(2, count)} folds need as many {what}, but the training set has {available}. "
+            "Lower --folds, or give more data."
+        )
+    if not count:
+        return units
+    # Rows that are not trained on are dealt apart, so that they cannot unbalance the others.
+    strata = np.where(train, labels, np.int64(labels.max()) + 1)
+    if read.groups is None:
+        return stratified_folds(strata, count, spec.seed)
+    return grouped_folds(strata, read.groups, count, spec.seed)
+
+
+def _store_ids(job: Job, ids: pa.Table) -> str:
+    content = b"".join(part.serialize() for part in (ids.schema, *ids.to_batches()))
+    job.pin(path := model_path(content))
+    if not job.store.exists(path):
+        write_table(job.store, path, ids, None)
+    return path

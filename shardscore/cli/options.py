@@ -1,6 +1,5 @@
 """Options that several commands share. The job options are generated from the job spec."""
 
-import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,7 +7,7 @@ import click
 import msgspec
 
 from shardscore.jobs.kinds import KINDS
-from shardscore.jobs.spec import UNSPLIT_OPTIONS, JobSpec, flag
+from shardscore.jobs.spec import UNSPLIT_OPTIONS, JobSpec, choices, flag
 from shardscore.settings import DEFAULT_BROKER, DEFAULT_STORE
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -77,13 +76,6 @@ workers_option = click.option(
 )
 
 
-def _choices(kind: Any) -> list[str]:
-    if typing.get_origin(kind) is typing.Literal:
-        return list(typing.get_args(kind))
-    nested = () if typing.get_origin(kind) is tuple else typing.get_args(kind)
-    return [choice for part in nested for choice in _choices(part)]
-
-
 def _completer(words: list[str]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     return lambda context, option, start: [word for word in words if word.startswith(start)]
 
@@ -94,10 +86,10 @@ def _job_option(field: msgspec.structs.FieldInfo) -> Any:
         return click.option(flag(field.name), is_flag=True, default=None, help=about.description)
     several = isinstance(default, tuple)
     shown = ",".join(map(str, default)) if several else default
-    choices = [] if about.title else _choices(field.type)
+    words = [] if about.title else choices(field.type)
     if field.name == "model":
-        choices = [name for name, kind in KINDS.items() if kind.trains]
-    kind = click.Choice(choices) if choices else None
+        words = [name for name, kind in KINDS.items() if kind.trains]
+    kind = click.Choice(words) if words else None
 
     def gather(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> Any:
         return (values if field.name in UNSPLIT_OPTIONS else ",".join(values)) or None
@@ -108,7 +100,7 @@ def _job_option(field: msgspec.structs.FieldInfo) -> Any:
         metavar=about.title,
         multiple=several,
         callback=gather if several else None,
-        shell_complete=_completer(_choices(field.type)) if about.title == "NAME" else None,
+        shell_complete=_completer(choices(field.type)) if about.title == "NAME" else None,
         help=about.description + ("" if shown in (None, "") else f" [default: {shown}]"),
     )
 

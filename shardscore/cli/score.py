@@ -7,13 +7,14 @@ import click
 
 from shardscore import api
 from shardscore.cli import options as shared
+from shardscore.cli.help import GroupedCommand
 from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import Destination, progress_bar, show
 from shardscore.errors import InputError
 
 
-@click.command()
-@shared.job_options
+@click.command(cls=GroupedCommand)
+@shared.some_job_options(lambda name: name not in ("prediction", "scores"))
 @shared.workers_option
 @shared.device_option
 @shared.allow_python_option
@@ -24,8 +25,9 @@ def run(**options: Any) -> int:
 
     \b
     Examples:
-      shardscore run --train train.csv --test test.csv --out results --csv
-      shardscore run --train mnist:train --test mnist:test --k 1,3,5 --workers 2
+      shardscore run --train labelled.csv --folds 5
+      shardscore run --train train.csv --test test.csv --tune --k 1,5,15 --out results --csv
+      shardscore run --train mnist:train --test mnist:test --workers 2
       shardscore run --train a.parquet --test b.parquet --model softmax --c 0.1,1,10
     """
     destination = Destination.take(options)
@@ -34,8 +36,8 @@ def run(**options: Any) -> int:
     return destination.deliver(result)
 
 
-@click.command()
-@shared.job_options
+@click.command(cls=GroupedCommand)
+@shared.some_job_options(lambda name: name not in ("prediction", "scores"))
 @click.option("--wait", is_flag=True, help="Wait for the job and print its result.")
 @shared.output_options
 @shared.settings_options
@@ -62,6 +64,35 @@ def submit(wait: bool, **options: Any) -> int:
     return 0
 
 
+_SEARCH_OPTIONS = {
+    *("train", "test", "k", "metric", "scale", "engine", "train_rows", "test_rows", "seed"),
+    *("label", "id", "features", "ignore", "header", "accept", "image_size", "decimal", "encoding"),
+    *("encoder", "input_scale", "input_mean", "input_std", "model_output"),
+    *("drop_bad_training_rows", "max_rejected", "shard_rows", "name", "tag"),
+}
+
+
+@click.command(cls=GroupedCommand)
+@shared.some_job_options(_SEARCH_OPTIONS.__contains__)
+@shared.workers_option
+@shared.device_option
+@shared.output_options
+@shared.settings_options
+def neighbours(**options: Any) -> int:
+    """Find each test row's nearest training rows; no labels are needed.
+
+    Without --test, find each training row's nearest other rows.
+
+    \b
+    Example:
+      shardscore neighbours --train embeddings.parquet --metric cosine --k 10 --out similar
+    """
+    destination = Destination.take(options)
+    with progress_bar("Reading") as progress:
+        result = api.neighbours(store=setting("store"), progress=progress, **options)
+    return destination.deliver(result)
+
+
 @click.command()
 @shared.workers_option
 @shared.settings_options
@@ -71,7 +102,7 @@ def demo(workers: int | None) -> None:
     MNIST is by Yann LeCun, Corinna Cortes and Christopher Burges, from NIST data.
     """
     sample, reports = Path(__file__).parent.parent / "mnist_sample.npz", {}
-    jobs: dict[str, dict[str, Any]] = {"knn": {"k": [3, 1, 5, 9], "shard_rows": 500}, "softmax": {}}
+    jobs: dict[Any, dict[str, Any]] = {"knn": {"k": [3, 1, 5, 9], "shard_rows": 500}, "softmax": {}}
     for model, options in jobs.items():
         with progress_bar("Reading") as progress:
             given = {"store": setting("store"), "workers": workers, "progress": progress} | options
@@ -83,4 +114,4 @@ def demo(workers: int | None) -> None:
     show(reports, "Next, your own data: shardscore run --train FILE --test FILE")
 
 
-COMMANDS = (demo, run, submit)
+COMMANDS = (demo, run, submit, neighbours)

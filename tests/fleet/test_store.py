@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import shardscore
-from shardscore.jobs.kinds import knn
+from shardscore.jobs.kinds import knn_loading
 from shardscore.jobs.submit.submit import submit
 from shardscore.storage import open_store
 from shardscore.workers.compute.resources import Resources
@@ -74,13 +74,13 @@ def test_a_damaged_output_is_never_handed_out(damage, cli):
 
 def test_one_job_split_between_the_engines(monkeypatch):
     job = started(2, neighbours=True)
-    monkeypatch.setattr(knn, "engine_for", lambda *_: "tensorflow")
+    monkeypatch.setattr(knn_loading, "engine_for", lambda *_: "tensorflow")
     result = shardscore.get_job(job.id).resume(cluster=False).result()
     assert [(w["engine"], w["shards"]) for w in result.report["workers"]] == [
         ("numba", 2),
         ("tensorflow", 2),
     ]
-    monkeypatch.setattr(knn, "engine_for", lambda *_: "numba")
+    monkeypatch.setattr(knn_loading, "engine_for", lambda *_: "numba")
     assert result.predictions.equals(shardscore.run(**JOB, neighbours=True).predictions)
 
 

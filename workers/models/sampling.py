@@ -11,7 +11,7 @@ def sample(total: int, size: int, seed: int) -> Array:
     return chosen
 
 
-def _shuffled_by_class(labels: Array, seed: int) -> tuple[Array, Array]:
+def shuffled_by_class(labels: Array, seed: int) -> tuple[Array, Array]:
     """The rows in the order of their classes, shuffled within each, and their places in those."""
     shuffled = np.random.default_rng(seed).permutation(len(labels))
     order = shuffled[np.argsort(labels[shuffled], kind="stable")]
@@ -21,7 +21,7 @@ def _shuffled_by_class(labels: Array, seed: int) -> tuple[Array, Array]:
 
 def per_class(labels: Array, size: int, seed: int) -> Array:
     """Up to `size` rows of each class."""
-    order, within = _shuffled_by_class(labels, seed)
+    order, within = shuffled_by_class(labels, seed)
     chosen = np.zeros(len(labels), np.bool_)
     chosen[order[within < size]] = True
     return chosen
@@ -29,7 +29,7 @@ def per_class(labels: Array, size: int, seed: int) -> Array:
 
 def stratified(labels: Array, size: int, seed: int) -> Array:
     """Up to `size` rows in the classes' proportions, never the last row of a class."""
-    order, within = _shuffled_by_class(labels, seed)
+    order, within = shuffled_by_class(labels, seed)
     sizes = np.bincount(labels)[labels[order]]
     spare = np.flatnonzero(within + 1 < sizes)
     turns = np.argsort((within[spare] + 0.5) / sizes[spare], kind="stable")

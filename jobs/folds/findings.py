@@ -1,0 +1,123 @@
+"""What a job with folds adds to its report: their spread, doubtful labels, and equal rows."""
+
+from typing import Any
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.jobs.job import Job
+from shardscore.jobs.kinds.stored import TrainingRows, load_rows
+from shardscore.jobs.results.shard_result import (
+    ShardResult,
+    prediction_column,
+    read_result,
+    split_rejected,
+)
+from shardscore.storage.columns import to_numpy
+from shardscore.workers.models.fingerprints import fingerprints
+
+_LISTED, _ROWS_OF_A_GROUP = 100, 10
+_SUSPECT = np.dtype(
+    [
+        ("label_probability", float),
+        ("doubt", float),  # Less the prediction's confidence, so that the surest sorts first.
+        ("distance", float),
+        ("row", np.int64),
+        ("label", np.int32),
+        ("prediction", np.int32),
+    ]
+)
+
+
+def fold_findings(job: Job) -> dict[str, Any]:
+    count, training = job.spec.fold_count, TrainingRows(job)
+    rows, correct, suspects = np.zeros(count), np.zeros(count), np.empty(0, _SUSPECT)
+    for result in (read_result(job, index) for index in range(job.shard_count())):
+        scored = result._replace(table=split_rejected(result.table)[0])
+        truth, guesses = scored.true_classes(), to_numpy(scored.table[prediction_column(0)])
+        if job.spec.folds != "loo":
+            folds = to_numpy(scored.table["fold"])
+            rows += np.bincount(folds[truth >= 0], minlength=count)
+            correct += np.bincount(folds[truth == guesses], minlength=count)
+        known = (truth >= 0) & (truth < len(job.model.classes.values))
+        wrong = np.flatnonzero(known & (truth != guesses))
+        suspects = np.sort(np.concatenate([suspects, _suspects(scored, truth, wrong)]))[:_LISTED]
+    classes, ids = job.model.classes.values, _ids(training, suspects["row"])
+    return {
+        "folds": _spread(job, correct[rows > 0] / rows[rows > 0]),
+        "suspects": [
+            {"row": row, "ids": own_ids, "label": classes[label], "prediction": classes[guess]}
+            | {"label_probability": share, "confidence": -doubt}
+            for (share, doubt, _, row, label, guess), own_ids in zip(
+                suspects.tolist(), ids, strict=True
+            )
+        ],
+        "duplicates": _duplicates(job, training),
+    }
+
+
+def _spread(job: Job, accuracies: Array) -> dict[str, Any]:
+    spec, notes, count = job.spec, [], job.spec.fold_count
+    scheme = "grouped" if spec.group else "stratified"
+    if spec.folds == "loo":
+        scheme, count = "leave-one-out", len(np.unique(TrainingRows(job).folds))
+        if spec.scaling != "none" or spec.class_weight:
+            notes.append("Scaling and class weights are fitted on all rows, the left-out one too.")
+    if spec.tune:
+        notes.append("The settings were chosen on these folds, so the accuracy is optimistic.")
+    spread = len(accuracies) > 0
+    return {
+        "count": count,
+        "scheme": scheme,
+        "accuracies": accuracies.tolist() if spread else None,
+        "mean": float(accuracies.mean()) if spread else None,
+        "standard_deviation": float(accuracies.std()) if spread else None,
+        "note": " ".join(notes) or None,
+    }
+
+
+def _suspects(result: ShardResult, truth: Array, wrong: Array) -> Array:
+    """Among rows whose label is equally unlikely, one that lies close to others is the surer."""
+    table, found = result.table, np.zeros(len(wrong), _SUSPECT)
+    found["label_probability"] = to_numpy(table["label_probability"])[wrong]
+    found["doubt"] = -to_numpy(table["confidence"])[wrong]
+    if "nearest_distance" in table.column_names:
+        found["distance"] = to_numpy(table["nearest_distance"])[wrong]
+    found["row"], found["label"] = to_numpy(table["row"])[wrong], truth[wrong]
+    found["prediction"] = to_numpy(table[prediction_column(0)])[wrong]
+    return found
+
+
+def _ids(training: TrainingRows, rows: Array) -> list[dict[str, str]]:
+    columns = training.ids(rows)
+    return [{name: str(ids[at])[:200] for name, ids in columns.items()} for at in range(len(rows))]
+
+
+def _duplicates(job: Job, training: TrainingRows) -> dict[str, Any]:
+    """Groups of equal training rows: those with conflicting labels first, and then the largest."""
+    assert job.model.training
+    features, labels = load_rows(job, job.model.training)
+    prints = fingerprints(features)
+    order = np.argsort(prints, kind="stable")
+    _, starts, sizes = np.unique(prints[order], return_index=True, return_counts=True)
+    lowest, highest = (end.reduceat(labels[order], starts) for end in (np.minimum, np.maximum))
+    starts, conflicting, sizes = starts[sizes > 1], (lowest != highest)[sizes > 1], sizes[sizes > 1]
+    listed = []
+    for group in np.lexsort((order[starts], -sizes, ~conflicting))[:_LISTED].tolist():
+        members = order[starts[group] : starts[group] + sizes[group]]
+        # The first row of each label goes before the rest, so that a conflict is always shown.
+        is_repeat = np.ones(len(members), np.bool_)
+        is_repeat[np.unique(labels[members], return_index=True)[1]] = False
+        shown = np.sort(members[np.argsort(is_repeat, kind="stable")[:_ROWS_OF_A_GROUP]])
+        rows = training.row_numbers(shown)
+        listed.append(
+            {
+                "rows": rows.tolist(),
+                "ids": _ids(training, rows),
+                "labels": [job.model.classes.values[label] for label in labels[shown].tolist()],
+                "size": len(members),
+                "conflicting": bool(conflicting[group]),
+            }
+        )
+    counts = {"groups": len(sizes), "conflicting": int(conflicting.sum()), "rows": int(sizes.sum())}
+    return counts | {"listed": listed}
