@@ -302,7 +302,7 @@ def test_a_nearly_empty_column_does_not_count_up():
         score(table(rare=[3.0] + [np.nan] * 39))
 
 
-@pytest.mark.parametrize("first", ["oops,bad", "x,y,a"])
+@pytest.mark.parametrize("first", ["oops,bad", "x,y,a", "#REF!,#VALUE!,???"])
 def test_a_first_row_that_is_a_poor_header_is_asked_about(first):
     rows = f"{first}\n0,2,a\n4,4,b\n9,1,a\n"
     with pytest.raises(InputError, match="--header yes or --header no"):

@@ -15,7 +15,7 @@ from shardscore.storage.schema import Layout
 Row = list[str]
 
 _MOST_TITLE_ROWS = 30
-_NAME = re.compile(r"|[^\W\d][\w.-]*( [\w.-]+){0,2}")
+_NAME = re.compile(r"(# |')?[^\W\d]\S*( \S+){0,3}")
 _LABEL_NAMES = frozenset(["class", "category", "target", "labels"])
 
 
@@ -67,7 +67,9 @@ def _header_row(rows: list[Row], body: list[Row], request: Request, file_name: s
     # A word that comes again in its column is more likely a class than a name.
     recurs = any(other[at : at + 1] == [row[at]] for at in words for other in below)
     if above:
-        proved = len(row) >= len(used) and (numeric or all(map(_NAME.fullmatch, row)))
+        # Above numbers, one name is enough to show a header. Above text, every cell must be one.
+        has_names = (any if numeric else all)(_NAME.fullmatch(cell) for cell in row if cell)
+        proved = has_names and len(row) >= len(used)
         possible = bool(numeric) or not recurs
     else:
         proved = _is_pandas_range(row, below) or not _LABEL_NAMES.isdisjoint(map(fold, row))
