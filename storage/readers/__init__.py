@@ -10,6 +10,7 @@ import msgspec
 
 from shardscore.errors import InputError
 from shardscore.storage.readers import label_files, many_files
+from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.files import ZIP_MAGIC, InputFile
 from shardscore.storage.readers.formats import arrays, detect, picture_folder, tables
 from shardscore.storage.readers.label_files import LabelColumn, labels_from
@@ -92,6 +93,12 @@ def read_npz(path: str) -> dict[str, Matrix]:
 
 
 def _open_object(name: str, data: Any, request: Request) -> Source:
+    if request.for_model and tables.is_texts(data):
+        column = request.like.features[0][0] if request.like else "text"
+        data, request = (
+            {column: cells.from_python(list(data))},
+            replace(request, features=(column,)),
+        )
     if tables.is_table(data):
         if source := rows_of_table(tables.memory_table(name, data, request.decimal), request):
             return source

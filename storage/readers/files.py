@@ -258,5 +258,5 @@ def _read_errors() -> tuple[type[Exception], ...]:
     from xopen import isal_zlib, zlib_ng, zstd  # type: ignore[attr-defined]
 
     optional = [module.error for module in (isal_zlib, zlib_ng) if module] + [zstd.ZstdError]
-    builtin = OSError, EOFError, zipfile.BadZipFile, zlib.error, LZMAError
+    builtin = OSError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error, LZMAError
     return (*builtin, pa.ArrowException, *optional)

@@ -102,18 +102,21 @@ def _store(folder: _Folder) -> Rule | None:
 
 
 def _saved_data_set(folder: _Folder) -> Rule | None:
-    if not (entries := folder.record("state.json").get("_data_files")):
+    try:
+        names = {str(entry["filename"]) for entry in folder.record("state.json")["_data_files"]}
+    except (KeyError, TypeError):
         return None
-    return _only(folder, {entry["filename"] for entry in entries}, "not the data set's rows")
+    return _only(folder, names, "not the data set's rows")
 
 
 def _saved_splits(folder: _Folder) -> Rule | None:
-    if not (splits := folder.record("dataset_dict.json").get("splits")):
+    splits = folder.record("dataset_dict.json").get("splits")
+    if not splits or not isinstance(splits, list):
         return None
     if folder.role not in splits:
         raise InputError(
-            f"{folder.name} has the splits {', '.join(splits)}, and none is named {folder.role}. "
-            f"Name one, as in {folder.name}/{splits[-1]}."
+            f"{folder.name} has the splits {', '.join(map(str, splits))}, and none is named "
+            f"{folder.role}. Name one, as in {folder.name}/{splits[-1]}."
         )
     return lambda path: None if path.startswith(f"{folder.role}/") else "not in this split"
 

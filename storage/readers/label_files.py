@@ -1,14 +1,12 @@
 """Labels that are kept apart from the rows: in an array, a table or a text file."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardscore.errors import InputError
 from shardscore.storage.columns import single_chunk, texts, to_arrow
@@ -18,13 +16,10 @@ from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import archives, detect
 from shardscore.storage.readers.formats.arrays import ArrayRows
-from shardscore.storage.readers.pictures import is_picture_name
+from shardscore.storage.readers.formats.label_text import INDEX_NAME, LABEL_NAMES, text_labels
 from shardscore.storage.readers.source import MOST_COLUMNS, Request
 
 _MOST_LABEL_BYTES = 2**20
-_LABEL_NAMES = ("label", "labels", "y", "target", "class", "category")
-_INDEX_NAME = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
-_AS_NUMPY_WRITES = r"^-?\d\.\d{18}e[-+]\d\d$"
 
 
 @dataclass(frozen=True)
@@ -50,11 +45,9 @@ def open_labels(file: InputFile, request: Request, ids: list[str], rows: int | N
         key = archives.label_key(file.name, archive, request, labels_only=True)
         return array_labels(archive[key or ""]())
     untyped = not detect.has_types(file) and not file.head.lstrip().startswith(b"{")
-    table = _text_table(file, request, rows) if untyped else _typed_table(file, request, ids)
+    table = text_labels(file, request, rows) if untyped else _typed_table(file, request, ids)
     name = _label_name(file.name, table.column_names, request, ids)
     labels = single_chunk(table[name])
-    if untyped and pc.all(pc.match_substring_regex(labels, _AS_NUMPY_WRITES)).as_py():
-        labels = pc.cast(labels, pa.float64()).cast(pa.string())
     return LabelColumn.of(labels, file.name, untyped=untyped, others=table.drop_columns(name))
 
 
@@ -108,16 +101,16 @@ def labels_from(values: Any, name: str) -> pa.Array:
 
 def _label_name(where: str, names: list[str], request: Request, ids: list[str]) -> str:
     folded = {fold(name): name for name in names}
-    for wanted in (request.label or "label", *_LABEL_NAMES):
+    for wanted in (request.label or "label", *LABEL_NAMES):
         if fold(wanted) in folded and len(folded) == len(names):
             return folded[fold(wanted)]
     known_ids = set(map(fold, ids))
-    rest = [n for n in names if fold(n) not in known_ids and not _INDEX_NAME.fullmatch(fold(n))]
+    rest = [n for n in names if fold(n) not in known_ids and not INDEX_NAME.fullmatch(fold(n))]
     if len(names) == 1 or len(rest) == 1:
         return (rest or names)[0]
     raise InputError(
         f"{where} has the columns {', '.join(map(repr, names[:6]))}. Name the one with the labels "
-        "with --label, under a header row."
+        "with --label, under a header row, or write one label to a line."
     )
 
 
@@ -147,56 +140,3 @@ def name_codes(codes: pa.Array, names: list[str]) -> pa.Array:
     encoded = codes.cast(pa.string()).dictionary_encode()
     distinct = texts([known.get(code, code) for code in encoded.dictionary.to_pylist()])
     return (distinct.cast(codes.type) if are_codes else distinct).take(encoded.indices)
-
-
-def _text_table(file: InputFile, request: Request, rows: int | None) -> pa.Table:
-    """One label to a line, or columns under a header, or a picture's path and its label."""
-    import pyarrow.csv
-
-    from shardscore.storage.readers.formats import text
-
-    with text.open_lines(file, request.encoding or text.detect_encoding(file)) as lines:
-        blocks, count = [first := lines.line()], 0
-        separator = _separator(first)
-        while block := lines.block(text.BLOCK_CHARACTERS):
-            blocks.append(block)
-            count += block.rstrip().count("\n")
-            if rows is not None and count > 2 * rows and not separator:
-                raise InputError(
-                    f"There are {rows:,} rows but over {count:,} labels in {file.name}. "
-                    "Give one label for each row."
-                )
-    with file.explained():
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(("".join(blocks).rstrip("\n") + "\n").encode()),
-            pyarrow.csv.ReadOptions(autogenerate_column_names=True),
-            pyarrow.csv.ParseOptions(delimiter=separator or "\x1f", ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(
-                column_types={f"f{at}": pa.string() for at in range(len(first) + 1)}
-            ),
-        )
-    names = [column[0].as_py().strip() for column in table.itercolumns()]
-    if len(names) == 2 and is_picture_name(names[0]):
-        return table.rename_columns(["path", "label"])
-    if len(names) == 1 and not _is_heading(table.column(0), request, rows):
-        return table.rename_columns(["label"])
-    if len(names) == 2 and holds_paths(single_chunk(table.column(0))):
-        names[0] = "path"
-    return table.slice(1).rename_columns(names)
-
-
-def _separator(line: str) -> str | None:
-    """A space parts cells only after a picture's path, since a label may have one."""
-    bare = re.sub(r'"[^"]*"', "", line)
-    found = next((mark for mark in "\t,;" if mark in bare), None)
-    return found or (" " if is_picture_name(bare.strip().rpartition(" ")[0]) else None)
-
-
-def _is_heading(lines: pa.ChunkedArray, request: Request, rows: int | None) -> bool:
-    """Whether the first line is named as a heading, or is one word too many that never recurs."""
-    first = lines[0].as_py().strip()
-    if request.label is not None and fold(first) == fold(request.label):
-        return len(lines) != rows
-    if pc.index(lines.slice(1), lines[0]).as_py() >= 0 or not re.search(r"[^\W\d]", first):
-        return False
-    return len(lines) - 1 == rows or (fold(first) in _LABEL_NAMES and first != "y")

@@ -27,6 +27,7 @@ _DATA_NAME = re.compile(
     r"|ubyte|^[^.]*\d[^.]*)(\.(gz|bz2|xz|zst|zip))?$",
     re.IGNORECASE,
 )
+_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 _MOST_NOTES = 20
 
 
@@ -64,8 +65,10 @@ class _Pattern:
 
 def list_files(text: str, request: Request) -> Listing:
     """The files that a path, folder, glob or s3:// URL means."""
-    if "://" in text and not is_remote(text):
-        raise InputError(f"Cannot read {redact(text)}: use a local path or an s3:// URL.")
+    if not text or ("://" in text and not is_remote(text)):
+        raise InputError(
+            f"Cannot read {redact(text) or 'an empty path'}: use a local path or an s3:// URL."
+        )
     text = os.path.expanduser(text)
     if file := file_at(text):
         return Listing([file], [])
@@ -76,7 +79,8 @@ def list_files(text: str, request: Request) -> Listing:
     reasons = folders.not_input(tree, unnamed, request.role)
     paths = [path for path in paths if path not in reasons]
     chosen = _data_among(paths, pattern, request)
-    reasons |= dict.fromkeys(set(paths) - set(chosen), "not data")
+    for path in set(paths) - set(chosen):
+        reasons[path] = "a picture beside other data" if is_picture_name(path) else "not data"
     files: dict[str, InputFile] = {}
     for path in chosen:
         if (first := files.get(real_path := tree.real_path(path))) is None:
@@ -85,10 +89,14 @@ def list_files(text: str, request: Request) -> Listing:
             reasons[path] = f"the same file as {first.relative_path}"
     if not files:
         raise InputError(f"No such file, or no data files in it: {text}. Check the path.")
+    if odd := next((file for file in files.values() if _NOT_UTF_8.search(file.name)), None):
+        raise InputError(
+            f"The name {odd.name!a} is not UTF-8, so no report can hold it. Rename it."
+        )
     notes = tree.notes + [f"file {path} ({why})" for path, why in sorted(reasons.items())]
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES:,} more files"]
-    return Listing(_in_natural_order(files.values()), notes)
+    return Listing(_in_natural_order(files.values()), [_NOT_UTF_8.sub("?", n) for n in notes])
 
 
 def _is_visible(path: str) -> bool:

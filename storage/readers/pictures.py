@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 SAMPLE_PICTURES = 64
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_SUFFIXES = tuple(".png .jpg .jpeg .jfif .bmp .gif .webp .tif .tiff .ppm .pgm".split())  # noqa: SIM905
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _DEEP_GREY_MODES = ("I", "I;16", "I;16B", "F")
 _ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)

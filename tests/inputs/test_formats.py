@@ -141,7 +141,7 @@ WRITERS = {
     "utf-16.txt": csv(encoding="utf-16", sep="\t", lineterminator="\r\n"),
     "titled.csv": csv(edit=lambda text: f"Données 2026,,,,,,,,,\n\n{text}", encoding="cp1252"),
     "empty-rows.csv": csv(edit=lambda text: text.replace("\n", "\n\n,,,,,,,,,\n", 9)),
-    "trailing.csv": csv(lineterminator=",\n"),
+    "trailing.csv": csv(edit=lambda text: text.replace("\n", ",\n")),
     "padded.csv": csv(edit=lambda text: text.replace(",", " , ")),
     "capitals.csv": csv(edit=str.upper),
     "plain.npy": separately(np.save),
@@ -330,3 +330,8 @@ def test_named_data_is_downloaded_once_and_checked(data_folder, monkeypatch):
         with pytest.raises(shardscore.InputError, match="checksum is wrong"):
             shardscore.run("mnist:train", "fashion-mnist:test")
     assert shardscore.run("mnist:train", "mnist:test", k=1).report["correct"] == 9691
+
+
+@pytest.mark.parametrize("kind", [list, np.array, pd.Series])
+def test_a_model_may_be_given_a_list_of_texts(kind):
+    assert read(kind(["a cat", "a dog"]), for_model=True).rows == [["a cat"], ["a dog"]]

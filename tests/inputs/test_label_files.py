@@ -28,12 +28,28 @@ NAMES = ["cat", "sea lion", "cat"]
         "species\ncat\nsea lion\ncat\n",
         ",species\n0,cat\n1,sea lion\n2,cat\n",
         'id;weight;label\n7;1;"cat"\n8;1;"sea lion"\n9;1;"cat"\n',
+        "id,label\n1,cat\n\n2,sea lion\n3,cat\n",
+        'id label\n1 cat\n2 "sea lion"\n3 cat\n',
         '{"species": "cat"}\n{"species": "sea lion"}\n{"species": "cat"}\n',
     ],
 )
 def test_labels_in_text(text):
     Path("labels.txt").write_bytes(text.encode())
     assert read(X, "labels.txt").labels == NAMES
+
+
+@pytest.mark.parametrize(
+    "text", ["a\nb\nc\nd\n", "1 0\n0 1\n1 0\n", "0,a\n1,b\n2,a\n", "", "[1,2,1]"]
+)
+def test_text_that_is_not_surely_one_label_a_row_is_refused(text):
+    Path("labels.txt").write_text(text)
+    with pytest.raises(InputError, match=r"labels\.txt"):
+        read(X, "labels.txt")
+
+
+def test_a_comma_in_one_label_is_no_separator():
+    Path("labels.txt").write_text("tench, Tinca\ncat\ncat\n")
+    assert read(X, "labels.txt").labels == ["tench, Tinca", "cat", "cat"]
 
 
 def test_numbers_in_text_become_numbers_and_an_empty_line_is_no_label():

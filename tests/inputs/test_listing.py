@@ -176,3 +176,11 @@ def test_versions_cover_every_file_and_the_labels():
     assert open_source("in", "y.npy", Request("test")).versions != source.versions
     with pytest.raises(InputError, match=r"y\.npy has changed"):
         list(source.batches())
+
+
+def test_a_name_that_is_not_utf_8_is_refused_unless_the_file_is_left_out():
+    save("in/1.parquet", 1), Path(os.fsdecode(b"in/caf\xe9.md")).touch()
+    assert shardscore.run(TRAIN, "in", k=1).report["rows"]["total"] == 1
+    shutil.copy("in/1.parquet", os.fsdecode(b"in/caf\xe9.parquet"))
+    with pytest.raises(InputError, match="is not UTF-8"):
+        read("in")

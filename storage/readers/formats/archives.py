@@ -34,7 +34,8 @@ def label_key(name: str, archive: Archive, request: Request, *, labels_only: boo
     needed = request.role == "train" and not request.labels_optional and len(archive) > 1
     if not (found or needed or labels_only):
         return None
-    return _only(name, archive, found, "labels", "--label")
+    options = "--label" if labels_only else "--label, or give a file with --train-labels"
+    return _only(name, archive, found, "labels", options)
 
 
 def _matching(archive: Archive, stems: tuple[str, ...], role: str) -> list[str]:

@@ -14,13 +14,14 @@ from shardscore.storage.readers.formats.arrays import Archive, ArrayRows, memory
 from shardscore.storage.readers.source import check_width
 
 _SPARSE_PARTS = {"format", "shape", "data"}
+_SPARSE_INDEXES = {"indices", "row", "coords", "offsets"}
 
 
 def npz_arrays(file: InputFile) -> Archive:
     with file.open() as stream, zipfile.ZipFile(stream) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
     found = {key: partial(_member_array, file, key, info) for key, info in members.items()}
-    if members.keys() >= _SPARSE_PARTS:
+    if members.keys() >= _SPARSE_PARTS and members.keys() & _SPARSE_INDEXES:
         return {"": partial(_sparse_matrix, file, found)}
     return found
 

@@ -17,7 +17,7 @@ from shardscore.errors import InputError
 from shardscore.storage.ahead import map_ahead
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers.columns.names import fold
-from shardscore.storage.readers.files import InputFile, is_remote
+from shardscore.storage.readers.files import InputFile, is_remote, unreadable
 from shardscore.storage.readers.formats.tables import Table, stored_index, typed_table
 from shardscore.storage.readers.parallel import one_ahead, reading_threads
 from shardscore.storage.readers.source import MOST_FEATURES, Request, Span, even_spans
@@ -64,9 +64,12 @@ def parquet_table(file: InputFile, request: Request, span: Span | None) -> Table
 class _Reader:
     def __init__(self, file: InputFile, request: Request, span: Span | None) -> None:
         self._file = file
-        with file.for_arrow() as source, pq.ParquetFile(source) as footer:
-            self._metadata, self.schema = footer.metadata, footer.schema_arrow
-            self._leaves = [path[0] for path in footer.reader.column_paths]
+        try:
+            with file.for_arrow() as source, pq.ParquetFile(source) as footer:
+                self._metadata, self.schema = footer.metadata, footer.schema_arrow
+                self._leaves = [path[0] for path in footer.reader.column_paths]
+        except UnicodeDecodeError as error:
+            raise unreadable(file.name, error) from None
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
         self._bounds = [0, *accumulate(group.num_rows for group in groups)]
         self.start, self.stop = (span.start, span.stop) if span else (0, self._bounds[-1])

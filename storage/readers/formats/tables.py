@@ -92,6 +92,12 @@ def is_table(data: Any) -> bool:
     return isinstance(data, pa.Table | pa.RecordBatch | dict) or hasattr(data, "columns")
 
 
+def is_texts(data: Any) -> bool:
+    """Whether it is a list, an array or a series of strings."""
+    is_flat = isinstance(data, list) or getattr(data, "ndim", None) == 1
+    return is_flat and isinstance(next(iter(data), None), str)
+
+
 def memory_table(name: str, data: Any, decimal: str | None) -> Table:
     index_columns: list[str] = []
     try:
