@@ -25,6 +25,8 @@ from shardscore.workers.compute.simd import (
 )
 
 VECTOR_BYTES = 64
+PREFETCH_BYTES = 4096
+"""How far ahead to ask for memory that is read in order."""
 I64 = ir.IntType(64)
 
 _FLOATS = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}
@@ -131,12 +133,14 @@ def exponential(builder: Any, kinds: Any, vector: Any) -> Any:
     whole, rest = builder.fsub(rounded, rounder), vector
     for part in (_LN2_HIGH, _LN2_LOW):
         rest = builder.fsub(rest, builder.fmul(whole, _constant(kind, part)))
-    series = _constant(kind, 1 / math.factorial(degree))
-    for term in reversed(range(degree)):
-        series = builder.fadd(builder.fmul(series, rest), _constant(kind, 1 / math.factorial(term)))
+    terms = [_constant(kind, 1 / math.factorial(term)) for term in range(degree + 1)]
+    while len(terms) > 1:  # Estrin's scheme: the pairs do not wait for each other.
+        pairs = zip(terms[::2], terms[1::2], strict=False)
+        joined = [builder.fadd(low, builder.fmul(high, rest)) for low, high in pairs]
+        terms, rest = joined + terms[2 * len(joined) :], builder.fmul(rest, rest)
     bits = ir.VectorType(ir.IntType(dtype.bitwidth), kind.count)
     power = builder.shl(builder.bitcast(rounded, bits), _constant(bits, limits.nmant))
-    result = builder.fmul(series, builder.bitcast(power, kind))
+    result = builder.fmul(terms[0], builder.bitcast(power, kind))
     vanishes = builder.fcmp_ordered("<", vector, _constant(kind, lowest))
     return builder.select(vanishes, kind(None), result)
 

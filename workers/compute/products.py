@@ -9,17 +9,26 @@ import platform
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.jit import inline
-from shardscore.workers.compute.lanes import I64, VECTOR_BYTES, filled, read_features, vector_type
+from shardscore.workers.compute.lanes import (
+    I64,
+    PREFETCH_BYTES,
+    VECTOR_BYTES,
+    filled,
+    read_features,
+    vector_type,
+)
 from shardscore.workers.compute.simd import (
     Vector,
     broadcast,
     call_lanewise,
     instruction,
+    prefetch,
     processor_features,
     read,
     store,
@@ -55,7 +64,7 @@ def padded_copy(matrix: Array, dtype: Any) -> Array:
 
 def block_height(rows: int, classes: int) -> int:
     """Rows to multiply at once: few enough to stay cached, and more if the weights will not."""
-    height = min(rows, max(48, min(classes, 240)))
+    height = min(rows, max(ROW_MULTIPLE, min(classes, 240)))
     return height + -height % ROW_MULTIPLE
 
 
@@ -70,6 +79,7 @@ def load_row(data: Array, row: int, scaling: Array, block: Array, place: int) ->
         values = _load_scaled(
             data, row * width + at, width - at, scaling, at, scaling.shape[1], block
         )
+        prefetch(data, row * width + at + PREFETCH_BYTES // data.itemsize)
         store(block, place * block.shape[1] + at, values)
         squares = squares + values * values
     length: float = total(squares)
@@ -139,10 +149,14 @@ def _tile(rows: int, vectors: int, *, fused: bool) -> Any:
             return position
 
         sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in range(rows)]
+        firsts = [index(from_left, I64(row), I64(0)) for row in range(rows)]
+        starts = [_opaque(builder, builder.gep(left, [first])) for first in firsts]
         with cgutils.for_range(builder, steps) as step:
             factors = read(builder, right, index(from_right, step.index), kind)
             for row, cell in enumerate(sums):
-                value = builder.load(builder.gep(left, [index(from_left, I64(row), step.index)]))
+                value = builder.load(
+                    builder.gep(starts[row], [builder.mul(step.index, from_left[2])])
+                )
                 values = broadcast(builder, value, kind.count)
                 builder.store(add_product(builder, values, factors, builder.load(cell)), cell)
         for row, cell in enumerate(sums):
@@ -150,6 +164,12 @@ def _tile(rows: int, vectors: int, *, fused: bool) -> Any:
             write(builder, out, at, builder.fadd(read(builder, out, at, kind), builder.load(cell)))
 
     return add_to_tile
+
+
+def _opaque(builder: Any, pointer: Any) -> Any:
+    """The same pointer. LLVM would otherwise work out each row's from the last, in a slow chain."""
+    identity = ir.FunctionType(pointer.type, [pointer.type])
+    return builder.asm(identity, "", "=r,0", [pointer], side_effect=False)
 
 
 def _unfused(builder: Any, first: Any, second: Any, addend: Any) -> Any:

@@ -11,9 +11,23 @@ from numba import types
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.jit import kernel
-from shardscore.workers.compute.lanes import I64, lanes_before, read_features, vector_type
+from shardscore.workers.compute.lanes import (
+    I64,
+    PREFETCH_BYTES,
+    lanes_before,
+    read_features,
+    vector_type,
+)
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.simd import Vector, broadcast, call, instruction, loadable, splat
+from shardscore.workers.compute.simd import (
+    Vector,
+    broadcast,
+    call,
+    instruction,
+    loadable,
+    prefetch,
+    splat,
+)
 
 _COLUMN_STEP, _MIXER = 0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93
 _WORDS = ir.VectorType(I64, 8)
@@ -65,9 +79,11 @@ def _look_up(prints: Array, bits: Array, found: Array) -> None:
 @kernel
 def _hash_rows(data: Array, prints: Array) -> None:
     rows, width = data.shape
+    ahead = PREFETCH_BYTES // data.itemsize
     for row in range(rows):
         sums, columns = splat(np.int64(0)), _first_columns()
         for at in range(0, width - 7, 8):
+            prefetch(data, row * width + at + ahead)
             sums = _add_hashes(data, row * width + at, 8, columns, sums)
             columns = _next_columns(columns)
         if width % 8:
