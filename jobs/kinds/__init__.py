@@ -1,12 +1,17 @@
 """The kinds of model that a job can score with. No other module branches on the kind."""
 
+from typing import cast
+
 from shardscore.errors import NewerFormatError
+from shardscore.jobs.encoding.kind import BehindEncoder
 from shardscore.jobs.kinds.base import Kind
+from shardscore.jobs.kinds.given import Given
 from shardscore.jobs.kinds.knn import Knn
+from shardscore.jobs.kinds.own import Own
 from shardscore.jobs.kinds.softmax import Softmax
 from shardscore.jobs.spec import JobSpec
 
-KINDS: dict[str, Kind] = {kind.name: kind for kind in (Knn(), Softmax())}
+KINDS: dict[str, Kind] = {kind.name: kind for kind in (Knn(), Softmax(), Given(), Own())}
 
 
 def kind_of(spec: JobSpec) -> Kind:
@@ -14,4 +19,5 @@ def kind_of(spec: JobSpec) -> Kind:
         raise NewerFormatError(
             f"This shardscore knows no model {spec.model!r}. Upgrade shardscore on this machine."
         )
-    return KINDS[spec.model]
+    kind = KINDS[spec.model]
+    return cast(Kind, BehindEncoder(kind)) if spec.encoder else kind

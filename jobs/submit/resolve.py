@@ -10,6 +10,7 @@ from shardscore.errors import InputError, JobFailedError
 from shardscore.jobs.job import JOB_ID, Job
 from shardscore.jobs.kinds import KINDS, kind_of
 from shardscore.jobs.kinds.base import Kind
+from shardscore.jobs.kinds.own import INPUT_OPTIONS
 from shardscore.jobs.spec import (
     JobSpec,
     Options,
@@ -31,7 +32,7 @@ _TRAINING_OPTIONS = (
     "group",
     "tune",
 )
-_ENCODER_OPTIONS = ("encoder", "input_scale", "input_mean", "input_std", "model_output")
+_ENCODER_OPTIONS = ("encoder", *INPUT_OPTIONS)
 
 
 def resolve(
@@ -94,8 +95,10 @@ def _unused_options(spec: JobSpec, kind: Kind) -> dict[str, str]:
     unused |= kind.unused_options(spec)
     if spec.model_from or not kind.trains:
         unused |= dict.fromkeys(set(_TRAINING_OPTIONS) - set(kind.options), "training with --train")
-    for name in _ENCODER_OPTIONS[1:] if spec.encoder else ():
-        unused.pop(name, None)
+    for name in unused.keys() & INPUT_OPTIONS:
+        unused[name] = "an --encoder, or a model of your own"
+        if spec.encoder:
+            del unused[name]
     if not (spec.folds or spec.tune):
         unused["group"] = "--folds or --tune"
     return unused
@@ -103,6 +106,8 @@ def _unused_options(spec: JobSpec, kind: Kind) -> dict[str, str]:
 
 def _with_borrowed_model(options: Options, earlier: Job) -> Options:
     kind = kind_of(earlier.spec)
+    if earlier.spec.prediction or earlier.spec.scores:
+        raise InputError(f"Job {earlier.id} judged given predictions, so it has no model to use.")
     names = {"model", "image_size", *kind.options, *_ENCODER_OPTIONS} - {"neighbours", "engine"}
     inherited = {name: getattr(earlier.spec, name) for name in names}
     _refuse_changes(options, inherited, ("model", *_ENCODER_OPTIONS, *kind.fixed_options()))

@@ -1,5 +1,6 @@
 """Running a model over rows a batch at a time, so that a bad row costs no other row its score."""
 
+import math
 import threading
 import time
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ class Outputs:
     raised: dict[int, str] = field(default_factory=dict)
     """The rows for which it raised an error, with the reason."""
     first_error: Exception | None = None
+    seconds_per_row: float = math.inf
+    """In the fastest batch."""
 
     def gathered(self, rows: int, width: int, dtype: str) -> Array:
         """All the parts in one array, with zeros for the rows that raised."""
@@ -78,7 +81,9 @@ class BatchRunner:
                 return
             out_of_memory = is_out_of_memory(error)
         else:
-            self._size.record(count, time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+            self._size.record(count, seconds)
+            outputs.seconds_per_row = min(outputs.seconds_per_row, seconds / count)
             return
         # This is outside the handler because the error holds on to the failed batch's memory.
         step, failures = -(-count // (2 if out_of_memory else _PARTS)), len(outputs.raised)
@@ -108,4 +113,4 @@ def _row_bytes(model: LoadedModel, setup: ModelSetup) -> int:
     if setup.rows.text:
         return _BYTES_PER_TEXT
     height, width = picture_size(model) or (0, 0)
-    return 4 * max(int(np.prod(setup.rows.shape)), 3 * height * width)
+    return 4 * max(math.prod(setup.rows.shape), 3 * height * width)

@@ -16,6 +16,7 @@ from shardscore.workers.models.own.pictures import PictureShape, convert
 from shardscore.workers.models.own.usage import ModelSetup, RowFormat
 
 Shape = Sequence[int | None]
+_LEAST_PICTURE_SIDE = 16
 
 
 class Feeder:
@@ -64,7 +65,12 @@ def picture_size(model: LoadedModel) -> tuple[int, int] | None:
     if len(model.inputs) > 1 or shape is None:
         return None
     picture = PictureShape.of(shape[1:], model.channels_first)
-    return (picture.height, picture.width) if picture and picture.height and picture.width else None
+    if not (picture and picture.height and picture.width):
+        return None
+    # Two axes are as likely to be the steps and values of a series, which must not be resized.
+    if len(shape) == 3 and not picture.height == picture.width >= _LEAST_PICTURE_SIDE:
+        return None
+    return picture.height, picture.width
 
 
 def _check_text(inputs: list[ModelInput], setup: ModelSetup) -> None:

@@ -40,12 +40,16 @@ def as_rows(output: Array, rows: int) -> Array:
     return output.reshape(rows, -1).copy()
 
 
+def are_fractions(values: Array) -> Array:
+    """For each row, whether all its values lie from 0 to 1, but for rounding."""
+    return np.asarray((values.min(axis=1) >= -1e-6) & (values.max(axis=1) <= 1 + 1e-6))
+
+
 def are_probabilities(values: Array) -> Array:
     """For each row, whether it could be a distribution over classes, or one class's probability."""
-    lowest, highest = values.min(axis=1), values.max(axis=1)
-    in_range = (lowest >= -1e-6) & (highest <= 1 + 1e-6)
+    in_range = are_fractions(values)
     if values.shape[1] == 1:
-        return np.asarray(in_range)
+        return in_range
     with np.errstate(over="ignore", invalid="ignore"):
         totals = values.sum(axis=1, dtype=np.float64)
     return np.asarray(in_range & (np.abs(totals - 1) <= _PROBABILITY_TOLERANCE))

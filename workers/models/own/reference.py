@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -66,6 +67,21 @@ def split_python(reference: str) -> tuple[str, str]:
             "my_model.py, write python:my_model:load."
         )
     return module, name
+
+
+def is_allowed(reference: str, allowed_python: Collection[str]) -> bool:
+    """Whether a process that may import these modules may load the model."""
+    return not reference.startswith("python:") or split_python(reference)[0] in allowed_python
+
+
+def require_allowed(reference: str, allowed_python: Collection[str]) -> None:
+    if not is_allowed(reference, allowed_python):
+        module = split_python(reference)[0]
+        raise InputError(
+            f"{reference} needs the Python module {module!r}, which this process may not import. "
+            f"If you trust it, add --allow-python {module} to the `worker` command, or to `run` "
+            "or `resume` if the job runs here."
+        )
 
 
 def model_files(form: Form, path: Path) -> dict[str, Path]:

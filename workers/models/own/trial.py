@@ -63,6 +63,7 @@ def try_model(
         are_probabilities=look_like_probabilities and setup.scores != "logits",
         class_names=list(model.class_names) if len(model.class_names) == width else [],
         version=model.version,
+        seconds_per_row=outputs.seconds_per_row,
         good_row=int(usable.argmax()),
     )
 

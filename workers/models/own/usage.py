@@ -39,6 +39,7 @@ class TrialResult(msgspec.Struct, frozen=True, kw_only=True):
     are_probabilities: bool
     class_names: list[int | str] = []
     version: str | None = None
+    seconds_per_row: float = 0.0
     good_row: int = 0
     """The place in the batch of a row that the model can score."""
 

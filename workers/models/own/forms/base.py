@@ -18,6 +18,8 @@ class ModelInput(NamedTuple):
 
 class LoadedModel:
     inputs: list[ModelInput]
+    engine: str
+    device = "cpu"
     channels_first = False
     """Where a picture's channels go when the input's shape leaves that open."""
     class_names: Sequence[int | str] = ()

@@ -1,11 +1,12 @@
 """A `.keras` file. Safe mode refuses the layers that carry Python code."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import on_device, tf
+from shardscore.workers.compute.tensorflow_runtime import run_on_device, tf
 from shardscore.workers.models.own.forms.base import by_name
 from shardscore.workers.models.own.forms.tensorflow_graph import TensorFlowGraph
 from shardscore.workers.models.own.tracebacks import summary
@@ -23,8 +24,8 @@ class KerasModel(TensorFlowGraph):
         if keras.backend.backend() != "tensorflow":
             raise InputError("Keras is set to another backend. Set KERAS_BACKEND=tensorflow.")
         try:
-            with on_device(resources):
-                model = keras.saving.load_model(path, compile=False, safe_mode=True)
+            load = partial(keras.saving.load_model, path, compile=False, safe_mode=True)
+            model = run_on_device(resources, load)
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"Keras could not read it in safe mode ({summary(error)}). A model with Lambda or "

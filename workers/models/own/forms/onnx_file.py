@@ -17,6 +17,7 @@ _CUDA = "CUDAExecutionProvider"
 
 
 class OnnxModel(LoadedModel):
+    engine = "onnxruntime"
     channels_first = True
 
     def __init__(self, path: Path, resources: Resources) -> None:
@@ -36,6 +37,7 @@ class OnnxModel(LoadedModel):
         if resources.device == "gpu" and _CUDA in onnxruntime.get_available_providers():
             providers.insert(0, _CUDA)
         self._session = onnxruntime.InferenceSession(path, options, providers=providers)
+        self.device = "gpu" if _CUDA in self._session.get_providers() else "cpu"
         self.inputs = [_model_input(node) for node in self._session.get_inputs()]
         self._output_names = [node.name for node in self._session.get_outputs()]
 

@@ -17,13 +17,16 @@ import numpy as np
 from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.workers.models.own.forms.base import LoadedModel, ModelInput, by_name
-from shardscore.workers.models.own.reference import split_python
+from shardscore.workers.models.own.reference import require_allowed, split_python
 
 
 class PythonModel(LoadedModel):
+    engine = "python"
+
     def __init__(self, reference: str, allowed_python: Collection[str]) -> None:
+        require_allowed(reference, allowed_python)
         module_name, name = split_python(reference)
-        module = _import_allowed(module_name, allowed_python)
+        module = _import(module_name)
         factory = _factory(module, name, allowed_python)
         self._function = factory()
         if not callable(self._function):
@@ -41,12 +44,7 @@ class PythonModel(LoadedModel):
         return {name: _to_numpy(output) for name, output in by_name(returned).items()}
 
 
-def _import_allowed(module: str, allowed_python: Collection[str]) -> ModuleType:
-    if module not in allowed_python:
-        raise InputError(
-            f"this process may not import the module {module!r}. If you trust it, start the "
-            f"workers with --allow-python {module}."
-        )
+def _import(module: str) -> ModuleType:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     importlib.invalidate_caches()  # The file may be newer than this process.

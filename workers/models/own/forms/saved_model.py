@@ -5,7 +5,7 @@ from typing import Any
 
 from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import on_device, tf
+from shardscore.workers.compute.tensorflow_runtime import run_on_device, tf
 from shardscore.workers.models.own.forms.tensorflow_graph import TensorFlowGraph
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -13,9 +13,8 @@ _DEFAULT_SIGNATURE = "serving_default"
 
 class SavedModel(TensorFlowGraph):
     def __init__(self, folder: Path, resources: Resources) -> None:
-        with on_device(resources):
-            # A signature does not keep the model's variables alive, so the model itself is kept.
-            self._model = tf.saved_model.load(str(folder))
+        # A signature does not keep the model's variables alive, so the model itself is kept.
+        self._model = run_on_device(resources, lambda: tf.saved_model.load(str(folder)))
         signature = _serving_signature(dict(self._model.signatures))
         specs = signature.structured_input_signature[1]
 

@@ -1,6 +1,7 @@
 """What Keras files and SavedModels share: both run as a TensorFlow graph."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from shardscore.workers.models.own.forms.base import LoadedModel, ModelInput
 
 
 class TensorFlowGraph(LoadedModel):
+    engine = "tensorflow"
+
     def __init__(
         self, call: Callable[..., dict[str, Any]], specs: dict[str, Any], resources: Resources
     ) -> None:
         """`call` takes one tensor for each of the named `specs`, in their order."""
-        self._resources, self._specs = resources, list(specs.values())
-        self._graph = tf.function(call, input_signature=self._specs, autograph=False)
+        # A copy, so that the model stays on the device that holds its weights.
+        self._resources, self.device = replace(resources), resources.device
+        self._graph = tf.function(call, input_signature=list(specs.values()), autograph=False)
         self.inputs = [_model_input(name, spec) for name, spec in specs.items()]
 
     def run(self, batch: list[Array]) -> dict[str, Array]:

@@ -1,0 +1,1 @@
+"""`--encoder`: a user's model turns rows into the features that another kind of model works on."""

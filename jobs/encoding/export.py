@@ -1,0 +1,65 @@
+"""A job's features as Parquet files, which any tool can read and `--train` and `--test` take."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from shardscore.errors import DamagedFileError, InputError
+from shardscore.jobs.encoding.encoder import KEY_COLUMN, stored_features
+from shardscore.jobs.encoding.row_keys import KEY_BYTES
+from shardscore.jobs.job import Job
+from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.kinds.stored import TrainingRows, load_rows
+from shardscore.jobs.results.facts import Results
+from shardscore.jobs.results.outputs import Outputs, write_parquet
+from shardscore.jobs.results.shard_result import split_rejected
+from shardscore.storage.columns import label_column, single_chunk, to_arrow, to_numpy
+from shardscore.storage.readers.source import batch_rows
+
+_OWN_COLUMNS = ("row", "label", "features")
+
+
+def write_features(job: Job, folder: Path) -> list[Path]:
+    job.require_success()
+    if not job.spec.encoder:
+        raise InputError(f"Job {job.id} had no --encoder, so it made no features.")
+    files = {folder / "train-features.parquet": _training_tables(job)}
+    if job.spec.test:
+        files[folder / "test-features.parquet"] = _test_tables(job)
+    for path, tables in files.items():
+        with open(path, "wb") as file:
+            write_parquet(tables, file)
+    return list(files)
+
+
+def _training_tables(job: Job) -> Iterator[pa.Table]:
+    assert job.model.training
+    (features, labels), training = load_rows(job, job.model.training), TrainingRows(job)
+    classes, size = label_column(job.model.classes), batch_rows(features.shape[1])
+    for start in range(0, len(features), size):
+        places = np.arange(start, min(start + size, len(features)))
+        numbers = training.row_numbers(places)
+        columns = {"row": to_arrow(numbers)}
+        for name, ids in training.ids(numbers).items():
+            columns[f"input_{name}" if name in _OWN_COLUMNS else name] = ids
+        if len(classes):
+            columns["label"] = classes.take(to_arrow(labels[places]))
+        yield pa.table(columns | {"features": to_arrow(features[places])})
+
+
+def _test_tables(job: Job) -> Iterator[pa.Table]:
+    record, results = OwnRecord.of(job.model), Results(job)
+    assert record.trial
+    stored, outputs = stored_features(job, record, pins=False), Outputs(job, results.facts)
+    for result in results:
+        scored = split_rejected(result.table)[0]
+        keys = to_numpy(single_chunk(scored[KEY_COLUMN]).flatten()).reshape(-1, KEY_BYTES)
+        features = np.empty((len(keys), record.trial.width), record.trial.dtype)
+        if not stored.read(keys, features).all():
+            raise DamagedFileError(f"Some features of job {job.id} are lost. Run it again.")
+        columns, table = outputs.identity(scored), outputs.scored(scored, result.summary.notes)
+        if "label" in table.column_names:
+            columns["label"] = table["label"]
+        yield pa.table(columns | {"features": to_arrow(features)})

@@ -1,0 +1,61 @@
+"""Any kind of model, placed behind an encoder. Like the kinds, this module is light."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from shardscore.jobs.job import Job
+from shardscore.jobs.kinds.base import Host, Kind, Loaded, Prepared, RowCost
+from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.manifest import Setup
+
+if TYPE_CHECKING:
+    from shardscore.jobs.submit.submission import Submission
+
+
+class BehindEncoder:
+    """Acts as the kind that it wraps, which sees only features."""
+
+    def __init__(self, kind: Kind) -> None:
+        self._kind = kind
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kind, name)
+
+    def submit(self, submission: "Submission") -> Prepared:
+        from shardscore.jobs.encoding.submission import submit_with_encoder
+
+        return submit_with_encoder(self._kind, submission)
+
+    def row_cost(self, setup: Setup) -> RowCost:
+        encoding, scoring = OwnRecord.of(setup.model).row_cost(), self._kind.row_cost(setup)
+        return RowCost(encoding.seconds + scoring.seconds, encoding.outputs + scoring.outputs)
+
+    def encode(self, job: Job, shard: int, host: Host) -> None:
+        from shardscore.jobs.encoding.training import encode_shard
+
+        encode_shard(job, shard, host)
+
+    def prepare(self, job: Job, setup: Setup, host: Host) -> Setup:
+        from shardscore.jobs.encoding.training import with_features
+
+        if not setup.spec.model_from:  # A borrowed training set has its features already.
+            setup = self._kind.complete(job, replace(setup, model=with_features(job, host)))
+        return self._kind.prepare(job, setup, host)
+
+    def load(self, job: Job, host: Host) -> Loaded:
+        from shardscore.jobs.encoding.encoder import EncodingPredictor
+        from shardscore.jobs.kinds.own_model import OwnModel
+
+        own, loaded = OwnModel(job, OwnRecord.of(job.model), host), self._kind.load(job, host)
+        return loaded._replace(predictor=EncodingPredictor(own, loaded.predictor))
+
+    def report(self, job: Job) -> dict[str, Any]:
+        return self._kind.report(job) | {"encoder": OwnRecord.of(job.model).report()}
+
+    def describe(self, report: dict[str, Any]) -> list[str]:
+        encoder = report["encoder"]
+        return [
+            *self._kind.describe(report),
+            f"{encoder['outputs']:,} features from {encoder['name']}",
+        ]

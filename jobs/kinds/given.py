@@ -1,0 +1,78 @@
+"""Predictions or scores that already exist, which `evaluate` makes a job of."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from shardscore.errors import InputError
+from shardscore.jobs.job import Job
+from shardscore.jobs.kinds.base import Host, Kind, Loaded, Prepared, RowCost
+from shardscore.jobs.manifest import Model, Setup
+from shardscore.jobs.spec import JobSpec
+from shardscore.storage.schema import Labels, Layout
+
+if TYPE_CHECKING:
+    from shardscore.jobs.submit.submission import Submission
+    from shardscore.storage.readers import Batch
+
+_NEEDS_SCORES = ("log_loss", "calibration", "roc_auc", "average_precision")
+
+
+class Given(Kind):
+    name = "given"
+    options = ("prediction", "scores", "model_scores", "classes")
+    trains = False
+    command, argument = "evaluate", "test"
+    purpose = "`shardscore evaluate`"
+
+    def claims(self, options: Mapping[str, Any]) -> bool:
+        return bool(options.get("prediction") or options.get("scores"))
+
+    def unused_options(self, spec: JobSpec) -> dict[str, str]:
+        idle = () if spec.scores else ("model_scores", "probabilities", "top_n")
+        return {"features": "a model's input", **dict.fromkeys(idle, "--scores")}
+
+    def submit(self, submission: "Submission") -> Prepared:
+        from shardscore.jobs.kinds.given_columns import given_model
+
+        spec = submission.spec
+        if spec.model_from:
+            raise InputError("Predictions that already exist have no model. Drop --model-from.")
+        for gate in () if spec.scores else spec.require:
+            if gate.strip().startswith(_NEEDS_SCORES):
+                raise InputError(
+                    f"--require {gate} needs scores. Name their columns with --scores."
+                )
+        test = submission.test_set(
+            None,
+            predictions=(spec.prediction,) if spec.prediction else (),
+            features=spec.scores,
+            without_features=not spec.scores,
+        )
+        if test is None:
+            return Prepared(Model(layout=Layout(features=[]), classes=Labels("int64", [])), None)
+        return Prepared(given_model(test, spec), test)
+
+    def row_cost(self, setup: Setup) -> RowCost:
+        return RowCost(outputs=1 + setup.model.layout.width)
+
+    def model_input(self, batch: "Batch", setup: Setup) -> "Batch":
+        from shardscore.jobs.kinds.given_columns import with_class_indexes
+
+        return with_class_indexes(batch, setup.model)
+
+    def load(self, job: Job, host: Host) -> Loaded:
+        from shardscore.workers.models.own.given import GivenClasses, GivenScores
+
+        if not job.spec.scores:
+            return Loaded(GivenClasses())
+        details = job.model.details
+        return Loaded(GivenScores(details["output_of_class"], details["scores"] == "probabilities"))
+
+    def report(self, job: Job) -> dict[str, Any]:
+        given = {"prediction": job.spec.prediction, "scores": job.model.details.get("scores")}
+        return {"given": given}
+
+    def describe(self, report: dict[str, Any]) -> list[str]:
+        column, scores = report["given"]["prediction"], report["given"]["scores"]
+        source = f"predictions from column {column!r}" if column else "the highest given score"
+        return [source, f"scores read as {scores}"] if scores else [source]

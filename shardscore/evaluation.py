@@ -1,0 +1,31 @@
+"""Working with other tools: judging their predictions, and handing them an encoder's features."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from shardscore.api import run
+from shardscore.errors import InputError
+from shardscore.jobs.job import Job
+from shardscore.result import Result
+from shardscore.storage import open_store
+from shardscore.storage.store import Location
+
+
+def evaluate(
+    data: Any, prediction: str | None = None, scores: Any = None, **options: Any
+) -> Result:
+    """Make a job of the predictions or scores in a file or table. It takes the options of `run`."""
+    if prediction is None and scores is None and options.get("job_file") is None:
+        raise InputError("Name the column of predictions with --prediction, or give --scores.")
+    return run(test=data, prediction=prediction, scores=scores, **options)
+
+
+def export_features(job: Any, out: str | os.PathLike[str], *, store: Location = None) -> list[Path]:
+    """Write the features of a job with an encoder. `job` is its id, name, handle or result."""
+    from shardscore.jobs.encoding.export import write_features
+    from shardscore.jobs.reports.export import writing_in
+
+    found = getattr(job, "_job", None) or Job.find(open_store(store), job)
+    with writing_in(out) as folder:
+        return write_features(found, folder)
