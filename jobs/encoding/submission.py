@@ -35,7 +35,7 @@ _SHARD_BYTES, _SHARD_SECONDS, _LEAST_SHARD_ROWS, _MOST_SHARD_ROWS = 2**25, 0.125
 
 def submit_with_encoder(kind: Kind, submission: Submission) -> Prepared:
     job, host = submission.job, submission.host
-    if submission.model_file or not kind.trains:
+    if not (submission.spec.train or submission.earlier):
         raise InputError(
             "--encoder makes the features of a model that is trained here. Give --train, or name "
             "a job that had the encoder with --model-from."
@@ -60,7 +60,7 @@ class _KeyedSubmission(Submission):
     def __init__(self, plain: Submission, own: OwnModel) -> None:
         super().__init__(**{field.name: getattr(plain, field.name) for field in fields(plain)})
         self._own = own
-        self._layout: Layout | None = None
+        self._training: Source | None = None
         self._value_ranges: list[ValueRange | None] = []
         # A schedule's submit may be retried, and must not meet a dead attempt's shards.
         self._folder = self.job.path(f"training/{secrets.token_hex(3)}")
@@ -68,18 +68,26 @@ class _KeyedSubmission(Submission):
 
     def open(self, role: str, like: Layout | None, **changes: Any) -> Source:
         changes |= self._own.record.request_changes(self.spec)
-        source = super().open(role, self._layout or like, **changes)
+        source = super().open(role, self._training.layout if self._training else like, **changes)
         if role != "train":
             return source
-        self._layout = source.layout
+        self._training = source
         stand_in = {"features": [("", KEY_BYTES)], "text": False, "image_shape": None}
         layout = msgspec.structs.replace(source.layout, **stand_in)
         return replace(source, layout=layout, batches=lambda: self._keys(source), borrowed=False)
 
+    def training_and_test(self, **changes: Any) -> tuple[Model, Source | None]:
+        model, test = super().training_and_test(**changes)
+        if test and self._training and self.spec.scores_itself:  # Its rows, and not their keys.
+            layout = msgspec.structs.replace(self._training.layout, slices=test.layout.slices)
+            test = replace(self._training, layout=layout)
+        return model, test
+
     def with_encoder(self, model: Model) -> Model:
+        assert self._training
         model = msgspec.structs.replace(
             model,
-            layout=self._layout,
+            layout=self._training.layout,
             value_range=widest_range(self._value_ranges),
             fitted=[],
             details=model.details | {SHARD_FOLDER: self._folder},

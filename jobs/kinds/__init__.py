@@ -7,11 +7,14 @@ from shardscore.jobs.encoding.kind import BehindEncoder
 from shardscore.jobs.kinds.base import Kind
 from shardscore.jobs.kinds.given import Given
 from shardscore.jobs.kinds.knn import Knn
+from shardscore.jobs.kinds.neighbours import Neighbours
 from shardscore.jobs.kinds.own import Own
 from shardscore.jobs.kinds.softmax import Softmax
 from shardscore.jobs.spec import JobSpec
 
-KINDS: dict[str, Kind] = {kind.name: kind for kind in (Knn(), Softmax(), Given(), Own())}
+KINDS: dict[str, Kind] = {
+    kind.name: kind for kind in (Knn(), Softmax(), Neighbours(), Given(), Own())
+}
 
 
 def kind_of(spec: JobSpec) -> Kind:

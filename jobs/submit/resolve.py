@@ -61,12 +61,17 @@ def resolve(
         spec = msgspec.structs.replace(spec, **{name: getattr(_DEFAULTS, name)})
     if (spec.train is None) == (origin is None) and (kind.trains or spec.train):
         raise InputError("Give either training data with --train, or a model with --model-from.")
-    if spec.name in ("latest", "pinned") or JOB_ID.fullmatch(spec.name or ""):
+    if spec.name and is_reserved_name(spec.name):
         raise InputError(f"--name {spec.name} would be taken for another job. Choose another.")
     if spec.test is None and kind.needs_test_set(spec):
         raise InputError("Give the rows to score with --test, or predict --train with --folds 5.")
     check_spec(spec)
     return spec, earlier
+
+
+def is_reserved_name(name: str) -> bool:
+    """Whether a job of this name could not be told from another wherever an id is taken."""
+    return name in ("latest", "pinned") or bool(JOB_ID.fullmatch(name))
 
 
 def _choose_kind(options: Options, *, borrowed: bool) -> Kind:
