@@ -30,7 +30,8 @@ def status_of(job: Job) -> dict[str, Any]:
     }
     try:
         status |= _ending(job.outcome())
-        status |= _plan_and_progress(job, status["state"])
+        if job.is_submitted():  # A schedule's job has no plan while its submit is being retried.
+            status |= _plan_and_progress(job, status["state"])
         if status["state"] in ("queued", "running"):
             status |= _ending(job.ending())
     except DamagedFileError as error:

@@ -142,7 +142,9 @@ class JobHandle:
         """The job, unless it has been removed. A schedule's may have been submitted anew."""
         with suppress(DamagedFileError, NewerFormatError):
             if not self._job.is_current():
-                self._job = Job.find(self._job.store, self.job_id)
+                self._job = Job(self._job.store, self.job_id)
+                if self._job.owner() is None:
+                    Job.find(self._job.store, self.job_id)
         return self._job
 
     def status(self) -> dict[str, Any]:
