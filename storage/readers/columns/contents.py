@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from enum import Enum, auto
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -67,18 +68,15 @@ class Contents:
 
     def __init__(self, decimal: str | None) -> None:
         self._numbers = NumberFormat("", decimal or ".")
-        self.rows = 0
+        self.rows, self.holds = 0, Holds.NOTHING
         self.counts: Counter[Holds] = Counter()
         self.examples: dict[Holds, pa.Array] = {}
         """The first cells of each kind."""
         self.whole = True
         self._offsets: set[float] = set()
 
-    @property
-    def holds(self) -> Holds:
-        if not self.counts:
-            return Holds.NOTHING
-        [(commonest, count)], total = self.counts.most_common(1), self.counts.total()
+    def _prevailing_kind(self) -> Holds:
+        (commonest, count), total = max(self.counts.items(), key=itemgetter(1)), self.counts.total()
         few = max(_FEW_SHARE * total, min(_FEW_CELLS, total / 3))
         if commonest in (Holds.NUMBERS, Holds.WORDS):
             return commonest if total - count <= few else Holds.NUMBERS_AND_WORDS
@@ -143,6 +141,7 @@ class Contents:
     def _count(self, kind: Holds, column: pa.Array, chosen: Matrix) -> None:
         if count := int(np.count_nonzero(chosen)):
             self.counts[kind] += count
+            self.holds = self._prevailing_kind()
             if kind is not Holds.NUMBERS and kind not in self.examples:
                 self.examples[kind] = column.take(to_arrow(np.flatnonzero(chosen)[:_EXAMPLE_ROWS]))
 

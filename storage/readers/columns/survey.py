@@ -24,6 +24,7 @@ LEAST_ROWS = 20
 _ID_SHARE = 0.85
 _COMPARED_FEATURES = 16
 _LABEL_WORDS = frozenset(["label", "labels", "class", "target"])
+_TELLING_WORDS = _LABEL_WORDS | {"index", "idx", "number", "no"}
 _CHUNK_ROWS = 2**16
 
 
@@ -87,10 +88,10 @@ class Surveyor:
         """The columns whose first rows leave open what they are."""
         names, first_found = [], False
         for name, first in self.first_rows.items():
-            telling = {last_word(name)} & {"index", "idx", "number", "no"}
-            telling |= _LABEL_WORDS & set(words(name))
-            may_be_id = first.whole_numbers and (first.counts_up or telling or not first_found)
-            if may_be_id or first.holds not in (Holds.NUMBERS, Holds.VECTORS):
+            suspect = first.whole_numbers and (
+                first.counts_up or not first_found or not _TELLING_WORDS.isdisjoint(words(name))
+            )
+            if suspect or first.holds not in (Holds.NUMBERS, Holds.VECTORS):
                 names.append(name)
             first_found |= first.holds is Holds.NUMBERS and not first.counts_up
         return names

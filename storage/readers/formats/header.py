@@ -84,7 +84,7 @@ def _header_row(rows: list[Row], body: list[Row], request: Request, file_name: s
 
 
 def _filled(row: Row) -> int:
-    return sum(bool(cell.strip()) for cell in row)
+    return sum(map(bool, map(str.strip, row)))
 
 
 def _split_comment(row: Row, width: int) -> Row:
