@@ -4,6 +4,8 @@ import os
 import platform
 import subprocess
 import sys
+from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -28,6 +30,7 @@ SHAPES = (
     "sorted",
     "tight",
 )
+SCREENS = ("scan", "floats", "bytes", "tree", "cascade")
 EXAMPLES = int(os.environ.get("KNN_EXAMPLES", 40))
 
 
@@ -55,13 +58,16 @@ def make_rows(shape, rows, queries, features, seed):
 
 
 def check(values, rows, k, metric, scale="none", engine="numba", **resources):
+    """Hold a search to the oracle, and return how many queries each screen answered."""
     train, test = values[:rows], values[rows:]
     options = {"k": k, "metric": metric, "scale": scale, "engine": engine}
-    model = NeighbourSearch(train, resources=Resources(**resources), **options)
-    found, distances, _ = model.find(test)
+    search = NeighbourSearch(train, resources=Resources(**resources), **options)
+    found, distances, _ = search.find(test)
     expected, expected_distances = oracle.neighbours(train, test, k, metric, scale)
-    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(found, expected, f"answered by {search.answered}")
     np.testing.assert_array_equal(distances, expected_distances)
+    assert search.answered.total() == len(test)
+    return +search.answered
 
 
 def check_drawn(data, dtype, engine, row_counts, widths):
@@ -80,47 +86,76 @@ def check_drawn(data, dtype, engine, row_counts, widths):
         values = values.clip(limits.min, limits.max)
     values = values.astype(dtype)
     assume(all(np.isfinite(x).all() for x in oracle.points(values[:rows], values, metric, scale)))
-    k, memory = min(rows, pick(1, 2, 5, 40)), pick(2**32, 2**32, 2**16)
-    check(values, rows, k, metric, scale, engine, threads=pick(1, 3), memory_bytes=memory)
+    k, memory = min(rows, pick(1, 2, 5, 40)), pick(2**32, 2**32, 2**32, 2**16)
+    return check(values, rows, k, metric, scale, engine, threads=pick(1, 3), memory_bytes=memory)
 
 
+@pytest.mark.parametrize("screen", SCREENS)
 @pytest.mark.parametrize(
     "dtype", ["float32", "float64", "uint8", "int8", "int16", "int32", "float16"]
 )
-@settings(max_examples=EXAMPLES)
-@given(data=st.data())
-def test_numba_engine_matches_the_oracle(dtype, data):
-    check_drawn(data, dtype, "numba", (3500, 700, 65, 1, 9000), (40, 1, 2, 3, 9, 17, 70, 150, 300))
+def test_random_searches_match_the_oracle(dtype, screen):
+    widths = (9, 1, 2, 3, 17, 40, 64) if screen == "tree" else (70, 1, 3, 9, 17, 40, 150, 300)
+    answered = Counter()
+
+    @settings(max_examples=EXAMPLES // (1 if dtype in ("float32", "float64") else 4))
+    @given(st.data())
+    def examples(data):
+        answered.update(check_drawn(data, dtype, screen, (700, 3500, 65, 1), widths))
+
+    examples()
+    assert answered[screen] > answered.total() / 10, answered
 
 
-@pytest.mark.parametrize("shape", ["normal", "smooth", "grid", "tight"])
 @pytest.mark.parametrize("metric", METRICS)
-def test_this_processors_kernels_match_the_oracle(shape, metric):
+@pytest.mark.parametrize(
+    ("screen", "shape", "features"),
+    [
+        ("scan", "grid", 100),
+        ("floats", "tight", 20),
+        ("bytes", "normal", 100),
+        ("tree", "grid", 3),
+        ("cascade", "smooth", 260),
+        ("cascade", "normal", 100),
+    ],
+)
+def test_each_screen_proves_the_queries_that_suit_it(screen, shape, features, metric):
     assert os.environ.get("KERNEL_FORM", microkernel.FORM) == microkernel.FORM
-    for features in (3, 100, 260):
-        values = make_rows(shape, 5000, 50, features, 0) + 0.5
-        check(values.astype(np.float32), 5000, 7, metric, threads=2)
+    values = (make_rows(shape, 5000, 40, features, 0) + 0.5).astype(np.float32)
+    assert check(values, 5000, 7, metric, engine=screen, threads=2) == {screen: 40}
+
+
+@pytest.mark.parametrize("metric", ["l2", "l1"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_integer_distances_survive_the_widest_gaps(dtype, metric):
+    limits, width = np.iinfo(dtype), 2**19 + 2**18 + 37
+    values = np.full((5, width), limits.min, dtype)
+    values[1], values[2, ::3], values[4, -5:] = limits.max, limits.max, 1
+    assert check(values, 3, 3, metric) == {"scan": 2}
 
 
 @pytest.mark.parametrize("form", KERNEL_FORMS)
 def test_other_processors_kernels_match_the_oracle(form):
     if form != "portable" and (platform.machine() != "x86_64" or microkernel.FORM == "portable"):
         pytest.skip("this processor has no AVX2")
-    words = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        f"{__file__}::test_this_processors_kernels_match_the_oracle",
-    ]
+    chosen = "(random and float32) or each_screen or (widest_gaps and uint8)"
+    words = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     variables = os.environ | KERNEL_FORMS[form] | {"KERNEL_FORM": form}
     ran = subprocess.run(words, env=variables, cwd=harness.ROOT, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout
 
 
-def test_very_wide_rows_and_a_large_k():
-    check(make_rows("normal", 400, 5, 20_000, 0).astype(np.float32), 400, 3, "l2")
-    check(make_rows("grid", 4000, 20, 80, 0).astype(np.float32), 4000, 3000, "l1")
+@pytest.mark.parametrize("screen", ["scan", "floats", "cascade"])
+def test_very_wide_rows_and_a_large_k(screen):
+    wide = make_rows("smooth", 200, 3, 20_000, 0).astype(np.float32)
+    assert check(wide, 200, 3, "l2", engine=screen) == {screen: 3}
+    many_ties = make_rows("grid", 4000, 20, 80, 0).astype(np.float32)
+    assert check(many_ties, 4000, 3000, "l1", engine=screen) == {screen: 20}
+
+
+def test_a_scan_shared_between_threads_keeps_the_earlier_of_equal_rows():
+    values = make_rows("grid", 60_000, 2, 3, 0).astype(np.float32)
+    assert check(values, 60_000, 50, "l2", engine="scan", threads=3) == {"scan": 2}
 
 
 @pytest.fixture(params=["float32", "tf32"])
@@ -144,9 +179,11 @@ def test_tensorflow_engine_matches_the_oracle(precision):
     @settings(max_examples=EXAMPLES)
     @given(st.data(), st.sampled_from(["float32", "float64", "uint8"]))
     def examples(data, dtype):
-        check_drawn(data, dtype, "tensorflow", (700, 3), (24, 1))
+        answered.update(check_drawn(data, dtype, "tensorflow", (700, 3), (24, 1)))
 
+    answered = Counter()
     examples()
+    assert answered["tensorflow"] > answered.total() / 2, answered
 
 
 def test_tensorflow_engine_widens_its_search_until_the_answer_is_proven(precision, monkeypatch):
@@ -168,14 +205,29 @@ def test_tensorflow_engine_takes_smaller_tiles_when_memory_runs_out(monkeypatch)
     tiles, program = [], accelerated.program
 
     def screen_with_little_memory(*key):
-        def screen(queries, lean, rows, *rest):
+        def screen(queries, slopes, rows, *rest):
             tiles.append(rows.shape[1])
             if rows.shape[1] > 1024:
                 raise tf.errors.ResourceExhaustedError(None, None, "out of memory")
-            return program(*key)(queries, lean, rows, *rest)
+            return program(*key)(queries, slopes, rows, *rest)
 
         return screen
 
     monkeypatch.setattr(accelerated, "program", screen_with_little_memory)
     check(make_rows("normal", 5000, 20, 24, 0), 5000, 5, "l2", engine="tensorflow")
     assert tiles[0] > 1024 >= tiles[-1]
+
+
+@pytest.mark.parametrize("fault", ["ResourceExhaustedError", "UnknownError"])
+def test_the_cpus_screens_take_over_from_a_gpu_that_fails(fault, monkeypatch, caplog):
+    from shardscore.workers.compute import tensorflow_runtime
+    from shardscore.workers.models.knn.screens import accelerated
+
+    def broken_program(*key):
+        raise getattr(tensorflow_runtime.tf.errors, fault)(None, None, "the device is busy")
+
+    monkeypatch.setattr(tensorflow_runtime, "on_device", lambda resources: nullcontext())
+    monkeypatch.setattr(accelerated, "program", broken_program)
+    values = make_rows("normal", 700, 20, 24, 0)
+    assert "tensorflow" not in check(values, 700, 5, "l2", engine="tensorflow", device="gpu")
+    assert "the device is busy" in caplog.text

@@ -170,6 +170,13 @@ def maximum(builder: Any, kinds: Any, first: Any, second: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", first, second), first, second)
 
 
+@instruction(lambda first, second, if_less, otherwise: if_less)
+def where_less(
+    builder: Any, kinds: Any, first: Any, second: Any, if_less: Any, otherwise: Any
+) -> Any:
+    return builder.select(builder.fcmp_ordered("<", first, second), if_less, otherwise)
+
+
 @instruction(lambda vector: vector)
 def nearest_whole(builder: Any, kinds: Any, vector: Any) -> Any:
     return call_lanewise(builder, "rint", vector)
@@ -181,6 +188,8 @@ def total(builder: Any, kinds: Any, vector: Any) -> Any:
     lanes = vector.type.count
     if kinds[0].dtype == types.float32:
         vector = builder.fpext(vector, ir.VectorType(ir.DoubleType(), lanes))
+    elif kinds[0].dtype == types.int32:
+        vector = builder.sitofp(vector, ir.VectorType(ir.DoubleType(), lanes))
     for bit in range(lanes.bit_length() - 1):
         partners = [lane ^ (1 << bit) for lane in range(lanes)]
         vector = builder.fadd(vector, shuffle(builder, vector, vector, partners))
@@ -197,19 +206,25 @@ def smallest(builder: Any, kinds: Any, vector: Any) -> Any:
 
 def lanes_at_most(builder: Any, vector: Any, limit: Any) -> Any:
     lanes = vector.type.count
-    passed = builder.fcmp_ordered("<=", vector, broadcast(builder, limit, lanes))
+    limits = limit if limit.type == vector.type else broadcast(builder, limit, lanes)
+    passed = builder.fcmp_ordered("<=", vector, limits)
     return builder.zext(builder.bitcast(passed, ir.IntType(lanes)), ir.IntType(64))
 
 
 @instruction(lambda vector, limit: types.int64)
 def at_most(builder: Any, kinds: Any, vector: Any, limit: Any) -> Any:
-    """A bit for each lane that does not exceed the limit."""
+    """A bit for each lane that does not exceed the limit, which is a number or a vector."""
     return lanes_at_most(builder, vector, limit)
 
 
 @instruction(lambda bits: types.int64)
 def lowest_bit(builder: Any, kinds: Any, bits: Any) -> Any:
     return builder.cttz(bits, ir.IntType(1)(1))
+
+
+@instruction(lambda bits: types.int64)
+def count_bits(builder: Any, kinds: Any, bits: Any) -> Any:
+    return builder.ctpop(bits)
 
 
 @instruction(lambda vector: Vector(types.int32))

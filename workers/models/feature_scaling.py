@@ -4,43 +4,64 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.jit import kernel
-from shardscore.workers.compute.simd import load1, loadable
+from shardscore.workers.compute.resources import Resources
+from shardscore.workers.compute.simd import load1, load8, loadable, maximum, minimum, store
 
 
-def fit_scaling(features: Array, method: str, constant: float = 1.0) -> tuple[Array, Array]:
-    """Return (shift, scale) in float64. A feature that never varies gets the scale `constant`.
+def fit_scaling(
+    features: Array, method: str, rows: Array | None = None, resources: Resources | None = None
+) -> tuple[Array, Array]:
+    """Return (shift, scale) in float64. A feature that never varies gets the scale 1.
 
-    Sums run down the rows in order, on every machine.
+    `rows` picks some of the rows. Sums run down them in order, on every machine.
     """
-    rows, width = features.shape
+    width = features.shape[1]
     if method == "none":
         return np.zeros(width), np.ones(width)
-    data = loadable(features)
-    low, high, sums = np.full(width, np.inf), np.full(width, -np.inf), np.zeros(width)
-    _add_columns(data, low, high, sums)
-    shift, scale = low, high - low
-    if method == "standard":
-        shift, squares = np.where(low == high, low, sums / rows), np.zeros(width)
-        _add_squares(data, shift, squares)
-        scale = np.sqrt(squares / rows)
-    return shift, np.where(scale > 0, scale, constant)
+    data, resources = loadable(features), resources or Resources()
+    chosen = np.arange(len(data)) if rows is None else np.array(rows, np.int64)
+
+    def fit_columns(part: slice) -> tuple[Array, Array]:
+        count = part.stop - part.start
+        low, high, sums = np.full(count, np.inf), np.full(count, -np.inf), np.zeros(count)
+        _add_columns(data, chosen, part.start, low, high, sums)
+        if method != "standard":
+            return low, high - low
+        mean, squares = np.where(low == high, low, sums / len(chosen)), np.zeros(count)
+        _add_squares(data, chosen, part.start, mean, squares)
+        return mean, np.sqrt(squares / len(chosen))
+
+    parts = resources.map(fit_columns, resources.batches(width, 4096, least=128))
+    shift, scale = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    return shift, np.where(scale > 0, scale, 1.0)
 
 
 @kernel
-def _add_columns(data: Array, low: Array, high: Array, sums: Array) -> None:
-    rows, width = data.shape
-    for row in range(rows):
-        for column in range(width):
-            value = load1(data, row * width + column)
-            low[column] = min(low[column], value)
-            high[column] = max(high[column], value)
+def _add_columns(
+    data: Array, rows: Array, start: int, low: Array, high: Array, sums: Array
+) -> None:
+    count = len(sums)
+    for row in rows:
+        first = row * data.shape[1] + start
+        for column in range(0, count & -8, 8):
+            values = load8(data, first + column)
+            store(low, column, minimum(values, load8(low, column)))
+            store(high, column, maximum(values, load8(high, column)))
+            store(sums, column, load8(sums, column) + values)
+        for column in range(count & -8, count):
+            value = load1(data, first + column)
+            low[column], high[column] = min(low[column], value), max(high[column], value)
             sums[column] += value
 
 
 @kernel
-def _add_squares(data: Array, mean: Array, squares: Array) -> None:
-    rows, width = data.shape
-    for row in range(rows):
-        for column in range(width):
-            deviation = load1(data, row * width + column) - mean[column]
+def _add_squares(data: Array, rows: Array, start: int, mean: Array, squares: Array) -> None:
+    count = len(squares)
+    for row in rows:
+        first = row * data.shape[1] + start
+        for column in range(0, count & -8, 8):
+            deviations = load8(data, first + column) - load8(mean, column)
+            store(squares, column, load8(squares, column) + deviations * deviations)
+        for column in range(count & -8, count):
+            deviation = load1(data, first + column) - mean[column]
             squares[column] += deviation * deviation

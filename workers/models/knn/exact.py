@@ -1,22 +1,26 @@
-"""The exact distance and the order of neighbours, which every screen and engine defers to.
+"""The exact distance, which every screen and engine defers to.
 
 A distance is the sum of squared (or absolute) float64 differences, added in the order of NumPy's
 pairwise sum, so it equals `np.square(a - b).sum()` bit for bit. No root is taken before ranking.
+Between unscaled bytes every such sum is a whole number, so integer arithmetic gives the same bits.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscore.array_type import Array
+from shardscore.workers.compute import simd
 from shardscore.workers.compute.jit import inline, kernel
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.simd import load1, load8, loadable, scratch32, splat, store, total
+from shardscore.workers.compute.simd import load1, load8, splat
+from shardscore.workers.compute.simd_bytes import add_bytes, add_squared_bytes, byte_gaps
 
-NO_ROW = 2**31 - 1
+_BYTES_IN_A_SUM = 2**18  # The squared differences of more could overflow a 32-bit lane.
 
 
-class Space(NamedTuple):
+class ScaledRows(NamedTuple):
     """Rows in their own dtype, with all that turns them into points and compares those."""
 
     data: Array
@@ -31,51 +35,63 @@ class Space(NamedTuple):
     squared: bool
 
 
-class Nearest(NamedTuple):
-    """Each query's best rows so far, in order."""
-
-    distances: Array
-    rows: Array
-
-    @classmethod
-    def empty(cls, queries: int, k: int) -> "Nearest":
-        return cls(np.full((queries, k), np.inf), np.full((queries, k), NO_ROW, np.int32))
-
-
-def make_space(
+def scale_rows(
     features: Array, metric: str, shift: Array, scale: Array, resources: Resources
-) -> Space:
-    rows, width = features.shape
-    space = Space(
-        data=loadable(features),
+) -> ScaledRows:
+    rows = ScaledRows(
+        data=simd.loadable(features),
         shift=shift,
         scale=scale,
-        lengths=np.empty(rows if metric == "cosine" else 0),
-        runs=np.array(_runs(0, width), np.int64),
+        lengths=np.empty(0),
+        runs=_summation_order(features.shape[1]),
         scaled=bool(shift.any() or (scale != 1).any()),
-        unit=False,
+        unit=metric == "cosine",
         squared=metric != "l1",
     )
-    if metric != "cosine":
-        return space
-    origin = np.zeros(width)
+    return _with_lengths(rows, resources)
+
+
+def scaled_like(training: ScaledRows, features: Array, resources: Resources) -> ScaledRows:
+    return _with_lengths(training._replace(data=simd.loadable(features)), resources)
+
+
+def _with_lengths(rows: ScaledRows, resources: Resources) -> ScaledRows:
+    if not rows.unit:
+        return rows
+    count, width = rows.data.shape
+    undivided, origin = rows._replace(lengths=np.empty(count), unit=False), np.zeros(width)
     resources.map(
-        lambda part: _measure(space, origin, part.start, part.stop),
-        resources.batches(rows, 2**16, least=256),
+        lambda part: _measure_lengths(undivided, origin, part.start, part.stop),
+        resources.batches(count, 2**16, least=1 + 2**18 // width),
     )
-    return space._replace(unit=True)
+    return undivided._replace(unit=True)
 
 
-def directionless(space: Space) -> Array:
+def directionless(rows: ScaledRows) -> Array:
     """The rows that have no unit vector, if the metric needs one."""
-    return np.flatnonzero((space.lengths == 0) | (space.lengths == np.inf))
+    return np.flatnonzero((rows.lengths == 0) | (rows.lengths == np.inf))
 
 
-def points_of(space: Space, rows: Array) -> Array:
-    """The given rows as float64 points: scaled, and of unit length for cosine."""
-    points = np.empty((len(rows), space.data.shape[1]))
-    _place(space, rows.astype(np.int32, copy=False), points)
+def points_of(rows: ScaledRows, chosen: Array) -> Array:
+    """The chosen rows as float64 points: scaled, and of unit length for cosine."""
+    points = np.empty((len(chosen), rows.data.shape[1]))
+    _write_points(rows, chosen.astype(np.int32, copy=False), points)
     return points
+
+
+def compares_bytes(training: ScaledRows, queries: ScaledRows) -> bool:
+    same_bytes = training.data.itemsize == 1 and training.data.dtype == queries.data.dtype
+    return same_bytes and training.data.shape[1] >= 64 and not (training.scaled or training.unit)
+
+
+def query_points(training: ScaledRows, queries: ScaledRows, chosen: Array) -> Array:
+    """The chosen queries in the form that `distance` measures fastest."""
+    return queries.data[chosen] if compares_bytes(training, queries) else points_of(queries, chosen)
+
+
+@cache
+def _summation_order(width: int) -> Array:
+    return np.array(_runs(0, width), np.int64)
 
 
 def _runs(start: int, stop: int) -> list[list[int]]:
@@ -88,42 +104,47 @@ def _runs(start: int, stop: int) -> list[list[int]]:
 
 
 @inline
-def _coordinates(space: Space, first: int, column: int, length: float) -> Any:
-    values = load8(space.data, first + column)
-    if space.scaled:
-        values = (values - load8(space.shift, column)) / load8(space.scale, column)
-    return values / splat(length) if space.unit else values
+def eight_coordinates(rows: ScaledRows, first: int, column: int, length: float) -> Any:
+    """Part of the point whose row starts at element `first` and has the given length."""
+    values = load8(rows.data, first + column)
+    if rows.scaled:
+        values = (values - load8(rows.shift, column)) / load8(rows.scale, column)
+    return values / splat(length) if rows.unit else values
 
 
 @inline
-def _coordinate(space: Space, first: int, column: int, length: float) -> Any:
-    value = load1(space.data, first + column)
-    if space.scaled:
-        value = (value - load1(space.shift, column)) / load1(space.scale, column)
-    return value / length if space.unit else value
+def one_coordinate(rows: ScaledRows, first: int, column: int, length: float) -> Any:
+    value = load1(rows.data, first + column)
+    if rows.scaled:
+        value = (value - load1(rows.shift, column)) / load1(rows.scale, column)
+    return value / length if rows.unit else value
 
 
 @inline
-def distance(space: Space, row: int, points: Array, point: int) -> Any:
-    """The distance from a row to `points[point]`."""
-    width = space.data.shape[1]
+def distance(rows: ScaledRows, row: int, points: Array, point: int) -> Any:
+    """The distance from a row to `points[point]`, which came from `query_points`."""
+    width = rows.data.shape[1]
     first, other = row * width, point * width
-    length = load1(space.lengths, row) if space.unit else 1.0
-    pending, depth = scratch32(), 0
-    for run in range(len(space.runs)):
-        start, stop = space.runs[run, 0], space.runs[run, 1]
+    if points.itemsize == 1:
+        return _byte_distance(rows, first, points, other)
+    length = load1(rows.lengths, row) if rows.unit else 1.0
+    pending, depth = simd.scratch32(), 0
+    for run in range(len(rows.runs)):
+        start, stop = rows.runs[run, 0], rows.runs[run, 1]
         tail = stop - ((stop - start) & 7)
         subtotal = 0.0
         if tail > start:
             lanes = splat(0.0)
             for column in range(start, tail, 8):
-                gaps = _coordinates(space, first, column, length) - load8(points, other + column)
-                lanes = lanes + (gaps * gaps if space.squared else abs(gaps))
-            subtotal = total(lanes)
+                gaps = eight_coordinates(rows, first, column, length) - load8(
+                    points, other + column
+                )
+                lanes = lanes + (gaps * gaps if rows.squared else abs(gaps))
+            subtotal = simd.total(lanes)
         for column in range(tail, stop):
-            gap = _coordinate(space, first, column, length) - load1(points, other + column)
-            subtotal += gap * gap if space.squared else abs(gap)
-        for _ in range(space.runs[run, 2]):
+            gap = one_coordinate(rows, first, column, length) - load1(points, other + column)
+            subtotal += gap * gap if rows.squared else abs(gap)
+        for _ in range(rows.runs[run, 2]):
             depth -= 1
             subtotal += pending[depth]
         pending[depth] = subtotal
@@ -132,39 +153,33 @@ def distance(space: Space, row: int, points: Array, point: int) -> Any:
 
 
 @inline
-def offer(nearest: Nearest, query: int, filled: int, row: int, value: float) -> int:
-    """Put a row among a query's `filled` nearest if it belongs there, and return the new count.
-
-    Equal distances go to the earlier row.
-    """
-    distances, rows = nearest.distances[query], nearest.rows[query]
-    k = len(rows)
-    place = filled
-    while place > 0:
-        before = np.uint64(place - 1)
-        if distances[before] < value or (distances[before] == value and rows[before] < row):
-            break
-        if place < k:
-            distances[np.uint64(place)], rows[np.uint64(place)] = distances[before], rows[before]
-        place -= 1
-    if place < k:
-        distances[place], rows[place] = value, row
-    return min(filled + 1, k)
+def _byte_distance(rows: ScaledRows, first: int, points: Array, other: int) -> float:
+    width, value = rows.data.shape[1], 0.0
+    for start in range(0, width, _BYTES_IN_A_SUM):
+        sums = splat(np.int32(0))
+        for column in range(start, min(start + _BYTES_IN_A_SUM, width), 64):
+            at = min(column, width - 64)  # The last step overlaps the one before.
+            gaps = byte_gaps(rows.data, first + at, points, other + at, column - at)
+            sums = add_squared_bytes(sums, gaps) if rows.squared else add_bytes(sums, gaps)
+        value += simd.total(sums)
+    return value
 
 
 @kernel
-def _measure(space: Space, origin: Array, start: int, stop: int) -> None:
+def _measure_lengths(rows: ScaledRows, origin: Array, start: int, stop: int) -> None:
     for row in range(start, stop):
-        space.lengths[row] = np.sqrt(distance(space, row, origin, 0))
+        rows.lengths[row] = np.sqrt(distance(rows, row, origin, 0))
 
 
 @kernel
-def _place(space: Space, rows: Array, points: Array) -> None:
-    width = space.data.shape[1]
-    for index in range(len(rows)):
-        first = rows[index] * width
-        length = space.lengths[rows[index]] if space.unit else 1.0
+def _write_points(rows: ScaledRows, chosen: Array, points: Array) -> None:
+    width = rows.data.shape[1]
+    for index in range(len(chosen)):
+        first = chosen[index] * width
+        length = rows.lengths[chosen[index]] if rows.unit else 1.0
         for column in range(0, width & -8, 8):
-            store(points, index * width + column, _coordinates(space, first, column, length))
+            simd.store(
+                points, index * width + column, eight_coordinates(rows, first, column, length)
+            )
         for column in range(width & -8, width):
-            points[index, column] = _coordinate(space, first, column, length)
+            points[index, column] = one_coordinate(rows, first, column, length)

@@ -1,9 +1,9 @@
 """Exact nearest-neighbour search over a training set: arrays in, arrays out."""
 
-import functools
-from collections.abc import Callable
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,11 @@ from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
 from shardscore.workers.models.feature_scaling import fit_scaling
-from shardscore.workers.models.knn.exact import directionless, make_space
-from shardscore.workers.models.knn.index import Index
+from shardscore.workers.models.knn.exact import directionless, scale_rows, scaled_like
+from shardscore.workers.models.knn.index import Index, room_bytes
+from shardscore.workers.models.knn.index_file import IndexCache
 
-IndexCache = Callable[[str, Callable[[BinaryIO], object] | None], Path | None]
-"""Finds this training set's file of a given name, first writing it if it is told how."""
+__all__ = ["IndexCache", "NeighbourSearch", "Neighbours"]
 
 
 class Neighbours(NamedTuple):
@@ -27,6 +27,11 @@ class Neighbours(NamedTuple):
 
 
 class NeighbourSearch:
+    """Making one costs little: an index is built once the queries pay for it.
+
+    Several threads may call `find` at once.
+    """
+
     def __init__(
         self,
         features: Array,
@@ -39,26 +44,74 @@ class NeighbourSearch:
         cache: IndexCache | None = None,
         expected_queries: int = 0,
     ) -> None:
-        """`features` is (rows, width), and is not copied. `scale` may be a ready (shift, scale)."""
-        self._metric, self._resources = metric, resources
-        self._scaling = fit_scaling(features, scale) if isinstance(scale, str) else scale
-        space = make_space(features, metric, *self._scaling, resources)
-        if len(zero := directionless(space)):
+        """`features` is (rows, width), and is not copied. `scale` may be a ready (shift, scale).
+
+        `engine` is "numba", "tensorflow", or the name of the screen to try first.
+        """
+        self._metric, self._k, self._resources = metric, k, resources
+        scaling = (
+            fit_scaling(features, scale, resources=resources) if isinstance(scale, str) else scale
+        )
+        shift, spread = (np.array(values, np.float64) for values in scaling)
+        self._training = scale_rows(features, metric, shift, spread, resources)
+        if len(zero := directionless(self._training)):
             raise InputError(
                 f"Training row {zero[0]} (of those in use) is a zero vector after scaling, "
                 "so it has no cosine distance. Remove it, or use another --scale."
             )
-        self._k, self._index = k, functools.cache(lambda k: Index(space, k, engine, resources))
-        self.memory_bytes = features.nbytes + features.size * (4 if engine == "tensorflow" else 1)
+        self.expected_queries = expected_queries
+        """How many more queries are known to be coming. A caller may raise it for a new job."""
+        self.answered = Counter[str]()
+        """How many queries each screen has answered."""
+        first_screen = None if engine == "numba" else engine
+        self._new_index = partial(
+            Index,
+            self._training,
+            first_screen=first_screen,
+            resources=resources,
+            files=cache,
+            answered=self.answered,
+        )
+        self._index = self._index_for_larger_k = self._new_index(k)
+
+    @staticmethod
+    def memory_bytes(
+        shape: Sequence[int], itemsize: int, engine: str, resources: Resources
+    ) -> tuple[int, int]:
+        """About what such features and their index would take: on the host, and on a GPU."""
+        rows, features = shape
+        data_bytes = rows * features * itemsize
+        if engine == "tensorflow":
+            floats = min(rows * (4 * features + 8), resources.memory_bytes // 2)
+            return (data_bytes, floats) if resources.device == "gpu" else (data_bytes + floats, 0)
+        index_bytes = rows * (max(min(4 * features, 512), 3 * features // 2) + 64)
+        return data_bytes + min(index_bytes, room_bytes(data_bytes, resources)), 0
 
     def find(self, features: Array, k: int | None = None) -> Neighbours:
-        index = self._index(k or self._k)
-        queries = make_space(features, self._metric, *self._scaling, self._resources)
-        skipped = directionless(queries)
-        distances, rows = index.search(queries, np.delete(np.arange(len(features)), skipped))
+        """Each row's neighbours. `k` may be anything up to the number of training rows."""
+        k, (count, width) = self._k if k is None else k, self._training.data.shape
+        if not 1 <= k <= count or features.shape[1:] != (width,):
+            raise ValueError(
+                f"Cannot find {k} neighbours for rows of shape {features.shape[1:]} "
+                f"among {count} rows of {width} features."
+            )
+        queries = scaled_like(self._training, features, self._resources)
+        chosen, skipped = np.arange(len(features)), directionless(queries)
+        if len(skipped):
+            chosen = np.delete(chosen, skipped)
+        distances, rows = self._index_serving(k).search(queries, chosen, k, self.expected_queries)
+        self.expected_queries = max(0, self.expected_queries - len(features))
         rows[skipped] = 0
         if self._metric == "l2":
             np.sqrt(distances, out=distances)
         elif self._metric == "cosine":
             distances /= 2
         return Neighbours(rows, distances, skipped)
+
+    def _index_serving(self, k: int) -> Index:
+        """An index that has dropped all but k copies of a row cannot serve a larger k."""
+        for index in (self._index, self._index_for_larger_k):
+            if index.serves(k):
+                return index
+        self._index_for_larger_k = index = self._new_index(k)
+        return index

@@ -12,17 +12,22 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import on_device, tf
-from shardscore.workers.models.knn.exact import Nearest, Space, points_of
+from shardscore.workers.compute.tensorflow_runtime import run_on_device, tf
+from shardscore.workers.models.knn.exact import ScaledRows, query_points
+from shardscore.workers.models.knn.nearest import Nearest
 from shardscore.workers.models.knn.screens.candidates import (
-    BOUND,
+    ESTIMATE,
+    ROW,
+    ROW_ERROR,
+    SCORE,
     Candidates,
-    make_probes,
-    row_terms,
-    settle,
+    make_batch,
+    refine_candidates,
 )
-from shardscore.workers.models.knn.screens.frame import SLACK, Frame
+from shardscore.workers.models.knn.screens.centring import SLACK, Centring
+from shardscore.workers.models.knn.screens.microkernel import BASE, BOUND, ERROR
 from shardscore.workers.models.knn.screens.sketch import Sketch, padded
+from shardscore.workers.models.knn.screens.tiles import row_bases
 
 TF32_ROUNDING = 2.0**-10
 """Tensor cores keep 10 bits of each factor. This allows for truncating as well as rounding."""
@@ -43,11 +48,11 @@ def input_rounding(device: str) -> float:
 
 @cache
 def program(squared: bool, returned: int) -> Any:
-    """(queries, lean, rows, base, error) -> each query's lowest scores, and their columns."""
+    """(queries, slopes, rows, base, error) -> each query's lowest scores, and their columns."""
 
-    def screen(queries: Any, lean: Any, rows: Any, base: Any, error: Any) -> Any:
+    def screen(queries: Any, slopes: Any, rows: Any, base: Any, error: Any) -> Any:
         if squared:
-            scores = base - lean[:, None] * error - 2 * multiply(queries, rows)
+            scores = base - slopes[:, None] * error - 2 * multiply(queries, rows)
         else:
             scores = base - error + _l1_distances(queries, rows)
         # The lowest scores all lie in the groups with the lowest minima, so two short selections
@@ -84,19 +89,35 @@ def _l1_step(features: int) -> int:
 
 
 class TensorFlowScreen:
-    def __init__(self, space: Space, frame: Frame, rows: Array, resources: Resources) -> None:
-        self._space, self._rows, self._resources = space, rows, resources
-        self._sketch = Sketch.floats(frame, input_rounding(resources.device))
-        features = space.data.shape[1]
-        self._width = padded(features, 8 if space.squared else _l1_step(features))
+    def __init__(
+        self, training: ScaledRows, centring: Centring, rows: Array, resources: Resources
+    ) -> None:
+        self._training, self._rows, self._resources = training, rows, resources
+        self._sketch = Sketch.floats(centring, training.squared, input_rounding(resources.device))
+        features = training.data.shape[1]
+        self._width = padded(features, 8 if training.squared else _l1_step(features))
         self._query_rows, most = _TILE_SHAPES[resources.device]
         room = resources.memory_bytes // 8
         self._tile_rows = min(most, max(256, room // (4 * (self._width + 3 * self._query_rows))))
         self._resident = len(rows) * self._width * 4 <= resources.memory_bytes // 2
         self._tiles: dict[int, tuple[Any, ...]] = {}
+        self._device = resources.device
 
-    def search(self, queries: Space, chosen: Array, nearest: Nearest) -> Array:
-        """Fill in `nearest` for the chosen queries, and return those left unproven."""
+    def search(self, queries: ScaledRows, chosen: Array, nearest: Nearest) -> Array:
+        """Fill in `nearest` for the chosen queries, and return those left unproven.
+
+        If the GPU turns out to be full or unusable, all are left to the CPU's screens.
+        """
+
+        def search_unless_moved() -> Array:
+            if self._resources.device != self._device:
+                self._tiles = {}
+                return chosen
+            return self._widening(queries, chosen, nearest)
+
+        return run_on_device(self._resources, search_unless_moved)
+
+    def _widening(self, queries: ScaledRows, chosen: Array, nearest: Nearest) -> Array:
         for factor in _WIDENING:
             returned = factor * padded(nearest.rows.shape[1] * 5 // 4 + 6, 8)
             most = max(1, 2**22 // (returned * self._query_rows)) * self._query_rows
@@ -107,12 +128,11 @@ class TensorFlowScreen:
         return chosen
 
     def _within_memory(
-        self, queries: Space, batch: Array, nearest: Nearest, returned: int
+        self, queries: ScaledRows, batch: Array, nearest: Nearest, returned: int
     ) -> Array:
         while True:
             try:
-                with on_device(self._resources):
-                    return self._search(queries, batch, nearest, returned)
+                return self._search(queries, batch, nearest, returned)
             except (tf.errors.ResourceExhaustedError, tf.errors.InternalError):
                 # A failed copy to the device is reported as an internal error.
                 if self._tile_rows <= 256:
@@ -120,17 +140,20 @@ class TensorFlowScreen:
                 self._resident &= self._tile_rows > 2**13
                 self._tile_rows, self._tiles = self._tile_rows // 2, {}
 
-    def _search(self, queries: Space, batch: Array, nearest: Nearest, returned: int) -> Array:
+    def _search(self, queries: ScaledRows, batch: Array, nearest: Nearest, returned: int) -> Array:
         count, k, step = len(batch), nearest.rows.shape[1], self._query_rows
         tiles = -(-len(self._rows) // self._tile_rows)
         size = padded(-(-len(self._rows) // tiles), 8 * _GROUP)
         returned = min(returned, size)
-        screen = program(self._space.squared, returned)
-        probes = make_probes(self._sketch, points_of(queries, batch), np.full(count, np.inf))
-        values = self._padded(probes.codes[:count], padded(count, step))
-        lean = np.resize(2 * (1 + SLACK) * probes.lean * np.sqrt(probes.square), len(values))
+        screen = program(self._training.squared, returned)
+        encoded = self._sketch.encode(*self._sketch.centring.coordinates(queries, batch))
+        state = make_batch(self._sketch, encoded, np.full(count, np.inf))
+        points = query_points(self._training, queries, batch)
+        values = self._padded(encoded.codes, padded(count, step))
+        lengths = np.sqrt(encoded.terms[:, 0, BASE], dtype=np.float64)
+        slopes = np.resize(2 * (1 + SLACK) * state.product_error * lengths, len(values))
         inputs = [
-            (tf.constant(values[at : at + step]), tf.constant(lean[at : at + step], tf.float32))
+            (tf.constant(values[at : at + step]), tf.constant(slopes[at : at + step], tf.float32))
             for at in range(0, count, step)
         ]
         best, unseen = Nearest.empty(count, k), np.full(count, np.inf)
@@ -140,15 +163,13 @@ class TensorFlowScreen:
             scores, columns = (np.concatenate(part)[:count] for part in zip(*outputs, strict=True))
             if returned < len(rows):
                 unseen = np.minimum(unseen, scores[:, -1])
-            found = Candidates(
-                np.full(count, min(returned, len(rows)), np.int32),
-                scores,
-                np.zeros_like(scores),
-                rows.take(columns, mode="clip"),
-            )
-            settle(self._space, probes, found, best, k, len(self._rows))
-        nearest.distances[batch], nearest.rows[batch] = best
-        proven = (unseen > probes.terms[:count, BOUND]) | (unseen == np.inf)
+            found = Candidates.empty(count, returned)
+            found.counts[:] = min(returned, len(rows))
+            found.fields[:, SCORE] = found.fields[:, ESTIMATE] = scores
+            found.fields[:, ROW_ERROR], found.bits[:, ROW] = 0, rows.take(columns, mode="clip")
+            refine_candidates(self._training, points, state, found, best, len(self._rows))
+        nearest.put(batch, best)
+        proven = (unseen > state.terms[:, 0, BOUND]) | (unseen == np.inf)
         return np.asarray(batch[~proven])
 
     def _padded(self, codes: Array, rows: int) -> Array:
@@ -159,16 +180,17 @@ class TensorFlowScreen:
         if start in self._tiles:
             return self._tiles[start]
         rows = self._rows[start : start + size]
-        values, terms = np.zeros((self._width, size), np.float32), np.zeros((3, size), np.float32)
-        terms[1] = _NEVER
+        values = np.zeros((self._width, size), np.float32)
+        bases, errors = np.full(size, _NEVER, np.float32), np.zeros(size, np.float32)
 
         def fill(part: slice) -> None:
-            encoded = self._sketch.encode(points_of(self._space, rows[part]))
-            values[:, part] = self._padded(encoded.codes, len(encoded.codes)).T
-            terms[:, part] = row_terms(encoded, self._space.squared)
+            centred = self._sketch.centring.coordinates(self._training, rows[part])
+            codes, terms = self._sketch.encode(*centred)
+            values[:, part], errors[part] = self._padded(codes, len(codes)).T, terms[:, 0, ERROR]
+            bases[part] = row_bases(terms[:, 0]) if self._training.squared else 0
 
         self._resources.map(fill, self._resources.batches(len(rows), max(16, 2**17 // self._width)))
-        tile = tuple(tf.identity(part) for part in (values, terms[1], terms[2]))
+        tile = tuple(tf.identity(part) for part in (values, bases, errors))
         if self._resident:
             self._tiles[start] = tile
         return tile

@@ -8,38 +8,47 @@ only if its sketch distance is at most t + the row's error. For L2, squaring and
 which is the microkernel's `score <= bound` with slope 2t. For L1 the slope is 1 and the bound is t.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscore.array_type import Array
+from shardscore.workers.compute import simd
 from shardscore.workers.compute.jit import inline, kernel
-from shardscore.workers.compute.simd import prefetch
-from shardscore.workers.models.knn.exact import Nearest, Space, distance, offer
-from shardscore.workers.models.knn.screens.frame import FLOOR, SLACK
-from shardscore.workers.models.knn.screens.microkernel import BYTE_DOT, QUERIES, starts
-from shardscore.workers.models.knn.screens.sketch import Codes, Sketch, padded
+from shardscore.workers.models.knn.exact import ScaledRows, distance
+from shardscore.workers.models.knn.nearest import Nearest, kth_distance, offer
+from shardscore.workers.models.knn.screens.centring import FLOOR, SLACK
+from shardscore.workers.models.knn.screens.microkernel import (
+    BASE,
+    BOUND,
+    BYTE_DOT,
+    ERROR,
+    SLOPE,
+    START,
+    STEP,
+    starts,
+)
+from shardscore.workers.models.knn.screens.sketch import Codes, Sketch
 
-STEP, SLOPE, BOUND, START = range(4)
+GIVEN_UP = -1.0
+"""The threshold of a query that has cost too much, and is left to another screen."""
+SCORE, ROW_ERROR, ESTIMATE, ROW = range(4)
 _BUCKETS = 64
+_FETCH_AHEAD = 2
 
 
-class Probes(NamedTuple):
-    """A batch of queries on its way through a screen."""
+class QueryBatch(NamedTuple):
+    """Queries on their way through a screen."""
 
-    points: Array
     codes: Array
     terms: Array
-    """float32, a row for each query: what the microkernel reads. From START on, int32 bits."""
-    square: Array
-    error: Array
+    """float32 (queries, levels, terms): what the microkernel reads."""
     threshold: Array
-    """Every row seen so far whose exact distance is at most this has been offered."""
-    filled: Array
+    """No row whose exact distance is at most this has been ruled out."""
     measured: Array
     """How many exact distances each query has cost."""
     stretch: float
-    lean: float
+    product_error: float
     squared: bool
 
 
@@ -47,134 +56,181 @@ class Candidates(NamedTuple):
     """For each query, the rows that passed the screen and await their exact distance."""
 
     counts: Array
-    scores: Array
-    errors: Array
-    rows: Array
+    fields: Array
+    """float32 (queries, 4, capacity): SCORE at slope 0, ROW_ERROR, an ESTIMATE of the distance."""
+    bits: Array
+    """The same memory as int32, for ROW."""
 
     @classmethod
     def empty(cls, queries: int, capacity: int) -> "Candidates":
-        scores, errors, rows = np.empty((3, queries, capacity), np.float32)
-        return cls(np.zeros(queries, np.int32), scores, errors, rows.view(np.int32))
+        fields = np.empty((queries, 4, capacity), np.float32)
+        return cls(np.zeros(queries, np.int64), fields, fields.view(np.int32))
 
 
-def row_terms(codes: Codes, squared: bool) -> Array:
-    """float32 (3, rows): the step, base and error that the microkernel reads for training rows."""
-    base = codes.square * (1 - SLACK) - np.square(codes.error) if squared else codes.square
-    return np.array([codes.step, base, codes.error * (1 + SLACK)], np.float32)
-
-
-def make_probes(sketch: Sketch, points: Array, threshold: Array) -> Probes:
-    encoded, count, squared = sketch.encode(points, queries=True), len(points), sketch.frame.squared
-    codes = np.zeros((padded(count, QUERIES), sketch.row_bytes), np.uint8)
-    codes[:count] = encoded.codes
-    first = starts(codes) if sketch.operation == BYTE_DOT else np.zeros((len(codes), 1), np.int32)
-    terms = np.zeros((len(codes), START + first.shape[1]), np.float32)
-    terms.view(np.int32)[:, START:] = first
-    terms[:count, STEP] = 2 * encoded.step if squared else -1
-    terms[count:, BOUND] = -np.inf
-    filled, measured = np.zeros((2, count), np.int64)
-    probes = Probes(
-        *(points, codes, terms, encoded.square, encoded.error, threshold, filled, measured),
-        *(sketch.stretch, sketch.lean, squared),
-    )
-    _aim_all(probes)
-    return probes
+def make_batch(sketch: Sketch, encoded: Codes, threshold: Array) -> QueryBatch:
+    count, levels = encoded.terms.shape[:2]
+    first_sums = []
+    if sketch.operation == BYTE_DOT:
+        first_sums = [starts(codes) for codes in np.hsplit(encoded.codes, sketch.offsets[1:-1])]
+    words = max((sums.shape[1] for sums in first_sums), default=0)
+    terms = np.empty((count, levels, START + words), np.float32)
+    terms[:, :, :SLOPE] = encoded.terms
+    terms[:, :, STEP] = 2 * terms[:, :, STEP] if sketch.squared else -1
+    for level, sums in enumerate(first_sums):
+        terms.view(np.int32)[:, level, START : START + sums.shape[1]] = sums
+    measured = np.zeros(count, np.int64)
+    constants = sketch.stretch, sketch.product_error, sketch.squared
+    batch = QueryBatch(encoded.codes, terms, threshold, measured, *constants)
+    _set_all_bounds(batch)
+    return batch
 
 
 @inline
-def _aim(probes: Probes, query: int) -> None:
-    """Set the microkernel's slope and bound from the query's threshold."""
-    threshold, square = probes.threshold[query], probes.square[query]
-    if probes.squared:
-        threshold = np.sqrt(threshold + 1e-300)  # Squares that underflow are ties at zero.
-    reach = (threshold * probes.stretch + probes.error[query] + FLOOR) * (1 + SLACK)
-    slope, bound = 1.0, reach
-    if reach > 1e18:
-        slope, bound = 0.0, np.inf
-    elif probes.squared:
-        slope = 2 * (reach + probes.lean * np.sqrt(square))
-        bound = reach * reach - square * (1 - SLACK)
-    probes.terms[query, SLOPE], probes.terms[query, BOUND] = slope, bound
+def radius(batch: QueryBatch, query: int) -> Any:
+    """The query's threshold as a distance, not squared."""
+    threshold = batch.threshold[query]
+    return np.sqrt(threshold + 1e-300) if batch.squared else threshold  # Squares may underflow.
+
+
+@inline
+def set_bounds(batch: QueryBatch, query: int, first_level: int) -> None:
+    """Set the microkernel's slopes and bounds from the query's threshold."""
+    stretched = radius(batch, query) * batch.stretch + FLOOR
+    for level in range(first_level, batch.terms.shape[1]):
+        terms = batch.terms[query, level]
+        reach = (stretched + terms[ERROR]) * (1 + SLACK)
+        slope, bound = 1.0, reach
+        if batch.threshold[query] == GIVEN_UP:
+            bound = -np.inf
+        elif reach > 1e18:
+            slope, bound = 0.0, np.inf
+        elif batch.squared:
+            slope = 2 * (reach + batch.product_error * np.sqrt(terms[BASE]))
+            bound = reach * reach - terms[BASE] * (1 - SLACK)
+        terms[SLOPE], terms[BOUND] = slope, bound
 
 
 @kernel
-def _aim_all(probes: Probes) -> None:
-    for query in range(len(probes.points)):
-        _aim(probes, query)
-
-
-def settle(
-    space: Space, probes: Probes, found: Candidates, nearest: Nearest, rank: int, budget: int
-) -> None:
-    """Measure the candidates that still matter, and lower each threshold to its `rank`-th nearest.
-
-    A query that has cost more than `budget` exact distances is given up, and its threshold becomes
-    -1, unless the batch's other queries have been cheap enough to pay for it.
-    """
-    order, ends = np.empty(found.rows.shape[1], np.int32), np.empty(_BUCKETS + 1, np.int32)
-    if probes.measured.mean() < budget / 2:
-        budget *= len(probes.measured) // 4 + 1
-    _settle(space, probes, found, nearest, rank, budget, order, ends)
+def _set_all_bounds(batch: QueryBatch) -> None:
+    for query in range(len(batch.threshold)):
+        set_bounds(batch, query, 0)
 
 
 @inline
-def _order_roughly(scores: Array, count: int, order: Array, ends: Array) -> None:
+def _within_bound(fields: Array, index: Any, terms: Array) -> Any:
+    score = np.float64(fields[SCORE, index]) - np.float64(terms[SLOPE]) * fields[ROW_ERROR, index]
+    return score <= terms[BOUND]
+
+
+@inline
+def bet_on_estimates(batch: QueryBatch, query: int, found: Candidates, k: int) -> None:
+    """Lower the threshold to about the k-th least estimate, and drop the candidates beyond it.
+
+    Nothing is measured, so the caller must check in the end that k rows lie within it.
+    """
+    count, fields, bits = found.counts[query], found.fields[query], found.bits[query]
+    estimates, negated_peaks = fields[ESTIMATE], simd.splat(np.float32(0))
+    low = np.float32(0)
+    for index in range(count, count + 16):
+        estimates[np.uint64(index)] = np.nan  # No comparison counts the rest of the last vector.
+    for index in range(0, count, 16):
+        negated = simd.splat(low) - simd.load16(estimates, index)
+        negated_peaks = simd.minimum(negated, negated_peaks)
+    high = -simd.smallest(negated_peaks)
+    for _ in range(24):
+        middle, within = (low + high) * np.float32(0.5), 0
+        for index in range(0, count, 16):
+            within += simd.count_bits(simd.at_most(simd.load16(estimates, index), middle))
+        low, high = (middle, high) if within < k else (low, middle)
+        if k <= within <= k + k // 32:
+            break
+    reach = high / batch.stretch
+    batch.threshold[query] = min(batch.threshold[query], reach * reach if batch.squared else reach)
+    set_bounds(batch, query, 0)
+    terms, kept = batch.terms[query, -1], np.uint64(0)
+    for index in range(np.uint64(count)):
+        stays = _within_bound(fields, index, terms)
+        for field in range(4):
+            bits[field, kept] = bits[field, index]
+        kept += np.uint64(stays)
+    found.counts[query] = kept
+
+
+def refine_candidates(
+    training: ScaledRows,
+    points: Array,
+    batch: QueryBatch,
+    found: Candidates,
+    nearest: Nearest,
+    budget: int,
+) -> None:
+    """Measure the candidates that still matter, and lower each threshold to the k-th distance.
+
+    A query that has cost more than `budget` exact distances is given up, unless the batch's other
+    queries have been cheap enough to pay for it.
+    """
+    order, ends = np.empty(found.fields.shape[2], np.int32), np.empty(_BUCKETS + 1, np.int32)
+    if batch.measured.sum() < budget * len(points) / 2:
+        budget *= len(points) // 4 + 1
+    _refine(training, points, batch, found, nearest, budget, order, ends)
+
+
+@inline
+def _order_roughly(values: Array, count: int, order: Array, ends: Array) -> None:
     """A counting sort. Likely neighbours come first, so that most others need no measuring."""
-    low = high = scores[0]
+    low = high = values[0]
     for index in range(count):
-        low, high = min(low, scores[index]), max(high, scores[index])
+        low, high = min(low, values[index]), max(high, values[index])
     gain = (_BUCKETS - 1) / (np.float64(high) - low + 1e-300)
     for bucket in range(_BUCKETS + 1):
         ends[bucket] = 0
     for index in range(count):
-        ends[np.uint64((np.float64(scores[index]) - low) * gain) + np.uint64(1)] += 1
+        ends[np.uint64((np.float64(values[index]) - low) * gain) + np.uint64(1)] += 1
     for bucket in range(_BUCKETS):
         ends[bucket + 1] += ends[bucket]
     for index in range(count):
-        home = np.uint64((np.float64(scores[index]) - low) * gain)
+        home = np.uint64((np.float64(values[index]) - low) * gain)
         order[np.uint32(ends[home])] = index
         ends[home] += 1
 
 
 @kernel
-def _settle(
-    space: Space,
-    probes: Probes,
+def _refine(
+    training: ScaledRows,
+    points: Array,
+    batch: QueryBatch,
     found: Candidates,
     nearest: Nearest,
-    rank: int,
     budget: int,
     order: Array,
     ends: Array,
 ) -> None:
-    width, per_line = space.data.shape[1], 64 // space.data.itemsize
-    for query in range(len(probes.points)):
+    width, per_line = training.data.shape[1], 64 // training.data.itemsize
+    finest = batch.terms.shape[1] - 1
+    for query in range(len(points)):
         count, found.counts[query] = found.counts[query], 0
         if count == 0:
             continue
-        scores, errors, rows = found.scores[query], found.errors[query], found.rows[query]
-        _order_roughly(scores, count, order, ends)
-        terms = probes.terms[query]
-        screened_slope = terms[SLOPE] * (1 - SLACK)
-        waiting = -1  # A row is measured one turn late, while the next one is being fetched.
-        for turn in range(count + 1):
-            row = -1
-            if turn < count:
-                index = np.uint32(order[turn])
-                if scores[index] + (screened_slope - terms[SLOPE]) * errors[index] > terms[BOUND]:
-                    continue
-                row = rows[index]
-                for column in range(0, min(width, 32 * per_line), per_line):
-                    prefetch(space.data, row * width + column)
-            if waiting >= 0:
-                value = distance(space, waiting, probes.points, query)
-                probes.measured[query] += 1
-                if value <= probes.threshold[query]:
-                    filled = offer(nearest, query, probes.filled[query], waiting, value)
-                    probes.filled[query] = filled
-                    if nearest.distances[query, rank - 1] < probes.threshold[query]:
-                        probes.threshold[query] = nearest.distances[query, rank - 1]
-                        _aim(probes, query)
-            waiting = row
-        if probes.measured[query] > budget:
-            probes.threshold[query], terms[BOUND] = -1.0, -np.inf
+        fields, rows, terms = (
+            found.fields[query],
+            found.bits[query, ROW],
+            batch.terms[query, finest],
+        )
+        _order_roughly(fields[ESTIMATE], count, order, ends)
+        for turn in range(-_FETCH_AHEAD, count):
+            if turn + _FETCH_AHEAD < count:
+                coming = np.uint32(order[turn + _FETCH_AHEAD])
+                if _within_bound(fields, coming, terms):
+                    for column in range(0, min(width, 64 * per_line) + per_line - 1, per_line):
+                        simd.prefetch(training.data, rows[coming] * width + column)
+            if turn < 0 or not _within_bound(fields, np.uint32(order[turn]), terms):
+                continue
+            row = rows[np.uint32(order[turn])]
+            offer(nearest, query, row, distance(training, row, points, query))
+            batch.measured[query] += 1
+            if kth_distance(nearest, query) < batch.threshold[query]:
+                batch.threshold[query] = kth_distance(nearest, query)
+                set_bounds(batch, query, finest)
+        if batch.measured[query] > budget:
+            batch.threshold[query] = GIVEN_UP
+        set_bounds(batch, query, 0)

@@ -1,12 +1,13 @@
-"""The register-tiled inner loop of the flat screens, emitted as LLVM IR for the processor at hand.
+"""The register-tiled inner loop of the cascade, emitted as LLVM IR for the processor at hand.
 
-One call compares QUERIES sketches with a tile of TILE training sketches. A tile is stored word by
-word (word 0 of all its rows, then word 1, ...), so that each vector lane belongs to one row and no
-horizontal sum is needed. For each pair it writes
+One call compares any QUERIES sketches with a tile of TILE training sketches. A tile is stored word
+by word (word 0 of all its rows, then word 1, ...), so that each vector lane belongs to one row and
+no horizontal sum is needed. For each pair it writes
 
     score = base[row] - slope[query] * error[row] - step[query] * step[row] * product
 
-and it returns a bit for each query that has a score at or under its bound.
+and it returns a bit for each query that has a score at or under its bound. For L1, the first term
+is |base[row] - base[query]|.
 """
 
 import math
@@ -32,10 +33,14 @@ from shardscore.workers.compute.simd import (
     shuffle,
     write,
 )
+from shardscore.workers.compute.simd_bytes import add_adjacent
 
 TILE = 64
 QUERIES = 4
 BYTE_DOT, BYTE_L1, FLOAT_DOT, FLOAT_L1 = range(4)
+STEP, BASE, ERROR, RESIDUAL, SLOPE, BOUND, START = range(7)
+"""The places of a sketch's float32 terms. Training rows have the first four; from START on, a
+query has int32 bits."""
 WORD_BYTES = {BYTE_DOT: 4, BYTE_L1: 8, FLOAT_DOT: 4, FLOAT_L1: 4}
 
 _FEATURES = processor_features()
@@ -57,19 +62,14 @@ ROW_LIMITS = (127.0, 234.0) if SHORT_SUMS else (127.0, math.inf)
 QUERY_LIMITS = (63.0, 140.0) if SHORT_SUMS else ROW_LIMITS
 """The largest code, and the greatest length of a lane's codes: 2 * 255 * 63, 234 * 140 < 2**15."""
 
+LAYOUT = "short-sums" if SHORT_SUMS else "full-sums"
+"""Training codes made for one of these are not safe for the other."""
+
 _I8, _I16, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(64), ir.FloatType()
 
 
 def _vector(element: Any, bits: int) -> Any:
     return ir.VectorType(element, _BYTES * 8 // bits)
-
-
-def _add_adjacent(builder: Any, values: Any, group: int) -> Any:
-    while group > 1:
-        lanes = values.type.count
-        even, odd = (shuffle(builder, values, values, range(at, lanes, 2)) for at in (0, 1))
-        values, group = builder.add(even, odd), group // 2
-    return values
 
 
 def _byte_dot(builder: Any, sums: Any, rows: Any, query: Any) -> Any:
@@ -90,7 +90,7 @@ def _byte_dot(builder: Any, sums: Any, rows: Any, query: Any) -> Any:
             builder.sext(builder.lshr(row, eight), wide),
             builder.sext(builder.ashr(code, eight), wide),
         )
-        sums = builder.add(sums, _add_adjacent(builder, products, 2))
+        sums = builder.add(sums, add_adjacent(builder, products))
     return sums
 
 
@@ -139,7 +139,7 @@ def _join(builder: Any, vectors: list[Any]) -> Any:
     return vectors[0]
 
 
-def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) -> Any:
+def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) -> Callable[..., Any]:
     word_type, all_bytes = ir.IntType(8 * word_bytes), _vector(_I8, 8)
     lanes = _BYTES // word_bytes
     rows_at_once = lanes * _VECTORS
@@ -148,12 +148,15 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
 
     def compare(
         builder: Any,
-        kinds: Any,
         tile: Any,
         terms: Any,
         width: Any,
-        queries: Any,
+        live: Any,
+        first_live: Any,
+        codes: Any,
+        code_stride: Any,
         query_terms: Any,
+        term_stride: Any,
         scores: Any,
     ) -> Any:
         def at(base: Any, offset: int) -> Any:
@@ -161,9 +164,18 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
 
         runs = builder.udiv(at(width, RUN_BYTES - 1), _I64(RUN_BYTES)) if in_runs else _I64(1)
 
+        numbers = [
+            builder.zext(read(builder, live, at(first_live, query), I32), _I64)
+            for query in range(QUERIES)
+        ]
+        query_codes = [builder.gep(codes, [builder.mul(n, code_stride)]) for n in numbers]
+
         def query_term(query: int, term: Any, kind: Any = _F32) -> Any:
-            place = builder.add(builder.mul(at(runs, 3), _I64(query)), term)
+            place = builder.add(builder.mul(numbers[query], term_stride), term)
             return read(builder, query_terms, place, kind)
+
+        def spread_term(query: int, term: int) -> Any:
+            return broadcast(builder, query_term(query, _I64(term)), rows_at_once)
 
         def add_run(first_byte: Any, run: Any, begin: Any, end: Any) -> list[list[Any]]:
             """Each query's sums over some of the bytes of `rows_at_once` rows."""
@@ -171,7 +183,7 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
             for query in range(QUERIES):
                 start = kind(None)
                 if accumulate is _byte_dot:
-                    start = broadcast(builder, query_term(query, at(run, 3), I32), lanes)
+                    start = broadcast(builder, query_term(query, at(run, START), I32), lanes)
                 start = builder.bitcast(start, kind)
                 slots.append([cgutils.alloca_once_value(builder, start) for _ in range(_VECTORS)])
             with cgutils.for_range_slice(builder, begin, end, _I64(word_bytes)) as (offset, _):
@@ -181,9 +193,8 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
                     for index in range(_VECTORS)
                 ]
                 for query in range(QUERIES):
-                    place = builder.add(builder.mul(width, _I64(query)), offset)
-                    code = broadcast(builder, read(builder, queries, place, word_type), lanes)
-                    code = builder.bitcast(code, all_bytes)
+                    word = read(builder, query_codes[query], offset, word_type)
+                    code = builder.bitcast(broadcast(builder, word, lanes), all_bytes)
                     for slot, row in zip(slots[query], rows, strict=True):
                         builder.store(accumulate(builder, builder.load(slot), row, code), slot)
             return slots
@@ -213,7 +224,8 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
             sums = add_runs(first) if in_runs else add_run(first, _I64(0), _I64(0), width)
             for query in range(QUERIES):
                 step, base, error = (
-                    read(builder, terms, at(first_row, term * TILE), floats) for term in range(3)
+                    read(builder, terms, at(first_row, term * TILE), floats)
+                    for term in (STEP, BASE, ERROR)
                 )
                 product = _join(builder, [builder.load(slot) for slot in sums[query]])
                 if sum_type.element == _I64:
@@ -221,10 +233,11 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
                 if sum_type.element != _F32:
                     product = builder.sitofp(product, floats)
                 score = base
-                for term, factor in ((1, error), (0, builder.fmul(step, product))):
-                    weight = broadcast(
-                        builder, builder.fneg(query_term(query, _I64(term))), rows_at_once
-                    )
+                if accumulate is _byte_l1:
+                    gap = builder.fsub(base, spread_term(query, BASE))
+                    score = call_lanewise(builder, "fabs", gap)
+                for term, factor in ((SLOPE, error), (STEP, builder.fmul(step, product))):
+                    weight = builder.fneg(spread_term(query, term))
                     score = call_lanewise(builder, "fmuladd", weight, factor, score)
                 write(builder, scores, at(first_row, query * TILE), score)
                 while (half := score.type.count // 2) >= _BYTES // 4:
@@ -233,15 +246,24 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
                         for start in (0, half)
                     )
                     score = builder.select(builder.fcmp_ordered("<", low, high), low, high)
-                passed = lanes_at_most(builder, score, query_term(query, _I64(2)))
+                passed = lanes_at_most(builder, score, query_term(query, _I64(BOUND)))
                 hit = builder.zext(builder.icmp_unsigned("!=", passed, _I64(0)), _I64)
                 builder.store(builder.or_(builder.load(hits), builder.shl(hit, _I64(query))), hits)
         return builder.load(hits)
 
-    return instruction(lambda *kinds: types.int64)(compare)
+    return compare
 
 
-compare_byte_dot = _generate(_byte_dot, _vector(I32, 32), WORD_BYTES[BYTE_DOT])
-compare_byte_l1 = _generate(_byte_l1, _vector(_I64, 64), WORD_BYTES[BYTE_L1])
-compare_float_dot = _generate(_float_dot, _vector(_F32, 32), WORD_BYTES[FLOAT_DOT])
-compare_float_l1 = _generate(_float_l1, _vector(_F32, 32), WORD_BYTES[FLOAT_L1])
+@instruction(lambda *kinds: types.int64)
+def compare(builder: Any, kinds: Any, operation: Any, *arguments: Any) -> Any:
+    forms = {
+        BYTE_DOT: (_byte_dot, _vector(I32, 32)),
+        BYTE_L1: (_byte_l1, _vector(_I64, 64)),
+        FLOAT_DOT: (_float_dot, _vector(_F32, 32)),
+        FLOAT_L1: (_float_l1, _vector(_F32, 32)),
+    }
+    hits = cgutils.alloca_once_value(builder, _I64(0))
+    for number, form in forms.items():
+        with builder.if_then(builder.icmp_signed("==", operation, _I64(number))):
+            builder.store(_generate(*form, WORD_BYTES[number])(builder, *arguments), hits)
+    return builder.load(hits)

@@ -1,150 +1,213 @@
-"""Choose the byte sketch for a training set, by trying a few on a sample of it.
+"""Choose a cascade's levels, by trying each on a sample of the training set.
 
-The choice affects speed only. A narrow sketch screens faster but lets more rows through.
+The choice affects speed only. A narrow level screens faster but lets more rows through.
 """
 
-from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.knn.exact import Nearest, Space, points_of
-from shardscore.workers.models.knn.screens.candidates import Candidates, make_probes
-from shardscore.workers.models.knn.screens.flat import FlatScreen, pack, scan
-from shardscore.workers.models.knn.screens.frame import FLOOR, Frame
-from shardscore.workers.models.knn.screens.microkernel import BYTE_DOT, BYTE_L1, BYTES_A_CYCLE, TILE
-from shardscore.workers.models.knn.screens.sketch import MOST_BYTES, Sketch, padded
+from shardscore.workers.models.knn.exact import ScaledRows
+from shardscore.workers.models.knn.nearest import Nearest
+from shardscore.workers.models.knn.screens.candidates import Candidates, make_batch
+from shardscore.workers.models.knn.screens.cascade import Cascade
+from shardscore.workers.models.knn.screens.centring import Centring, sample_rows
+from shardscore.workers.models.knn.screens.microkernel import BYTE_DOT, BYTE_L1, BYTES_A_CYCLE
+from shardscore.workers.models.knn.screens.projections import (
+    column_groups,
+    mixer,
+    on_grid,
+    principal_components,
+)
+from shardscore.workers.models.knn.screens.sketch import MOST_BYTES, Level, Sketch, padded
+from shardscore.workers.models.knn.screens.tiles import (
+    SPARE_CANDIDATES,
+    TileScan,
+    Visits,
+    empty_tiles,
+    fill_tiles,
+    pack,
+)
 
-_FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 1536, 1536, 96
-_WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
-_MOST_GROUPED_FEATURES = 4096  # Grouping needs a features-by-features matrix.
-
-
-def plan_sketch(
-    space: Space, frame: Frame, rows: Array, k: int, resources: Resources
-) -> Sketch | None:
-    """The cheapest byte sketch, or None if screening in float32 would be cheaper still."""
-    size = _FIT_ROWS + _TRIAL_ROWS + _TRIAL_QUERIES
-    sample = np.random.default_rng(0).choice(rows, min(size, len(rows)), replace=False)
-    fit, trial, queries = np.split(sample, [_FIT_ROWS, _FIT_ROWS + _TRIAL_ROWS])
-    features = space.data.shape[1]
-    coordinates, norms = frame.coordinates(points_of(space, fit), features)
-    typical = norms <= 4 * np.sort(norms)[len(norms) * 9 // 10]
-    sketches = (_l2_sketches if space.squared else _l1_sketches)(frame, coordinates[typical])
-    if len(rows) < size:
-        return next(sketches, None)
-    points = points_of(space, queries)
-    radius = _expected_radius(space, frame, trial, queries, k * len(trial) / len(rows), resources)
-
-    def cycles(sketch: Sketch, passed: float) -> float:
-        """For each pair of a query and a training row, if such a share of them passes."""
-        # Early stages measure rows that later ones displace, and more so for a small k.
-        measuring = (1 + 8 / k**0.6) * (150 + features * max(0.7, space.data.itemsize / 3))
-        projecting = 0 if sketch.projection is None else features * sketch.width / 8 / len(rows)
-        return float(sketch.row_bytes / BYTES_A_CYCLE + passed * measuring + projecting)
-
-    def cost(sketch: Sketch) -> float:
-        found = Candidates.empty(len(queries), len(trial) + TILE)
-        block = pack(space, sketch, trial, Resources(threads=1))
-        scan(sketch, block, 0, make_probes(sketch, points, radius), found)
-        return cycles(sketch, float(np.minimum(found.counts / len(trial), 0.1).mean()))
-
-    options = list(sketches)
-    costs = resources.map(cost, options)
-    floats = cycles(Sketch.floats(frame), k / len(rows))
-    return options[int(np.argmin(costs))] if options and min(costs) < floats else None
+LEVEL_OVERHEAD = 24
+"""What a level costs beyond its codes, as so many more bytes of them."""
+_FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 1536, 1536, 128
+_WIDTHS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_AXES = 16
+_USUAL_QUERIES = 20_000  # The cost of building is spread over this many.
 
 
-def _expected_radius(
-    space: Space, frame: Frame, trial: Array, queries: Array, rank: float, resources: Resources
+class Plan(NamedTuple):
+    sketch: Sketch
+    axes: Array
+
+
+def plain_sketch(training: ScaledRows, centring: Centring, rows: Array) -> Sketch:
+    """A byte for each feature, which takes no planning."""
+    if training.squared:
+        return Sketch(centring, BYTE_DOT)
+    sample = _typical_coordinates(training, centring, sample_rows(rows, 256))
+    return Sketch(centring, BYTE_L1, (on_grid(sample, None),))
+
+
+def measuring_cycles(training: ScaledRows) -> float:
+    """Roughly what one exact distance to a scattered row costs."""
+    divisions = training.scaled + training.unit
+    per_value = max(0.6 * divisions, 0.25 * training.data.itemsize**0.5)
+    return float(120 + training.data.shape[1] * per_value)
+
+
+def plan_cascade(
+    training: ScaledRows,
+    centring: Centring,
+    rows: Array,
+    k: int,
+    room_bytes: int,
+    resources: Resources,
+) -> Plan | None:
+    """The cheapest levels that fit in `room_bytes`, or None if none does."""
+    features = training.data.shape[1]
+    # Large training sets let a smaller share of rows through, which takes a larger trial to see.
+    enlarged = min(4.0, max(1.0, len(rows) / 100_000) ** 0.5)
+    affordable = resources.memory_bytes // (96 * features)
+    fit_rows, trial_rows = min(_FIT_ROWS, affordable), min(int(_TRIAL_ROWS * enlarged), affordable)
+    trial_queries = min(int(_TRIAL_QUERIES * enlarged), affordable, len(rows) // 2)
+    sample = sample_rows(rows, fit_rows + trial_rows + trial_queries)
+    if min(len(sample), affordable) < 32:
+        return None
+    queries, trial = sample[-trial_queries:], sample[:-trial_queries][-trial_rows:]
+
+    def fit() -> tuple[list[Level], Array]:
+        coordinates = _typical_coordinates(training, centring, sample[:fit_rows])
+        return (_l2_levels if training.squared else _l1_levels)(coordinates, features)
+
+    def prepare_trial() -> _Trial:
+        return _Trial(training, centring, trial, queries, k * len(trial) / len(rows))
+
+    results: list[Any] = resources.map(lambda task: task(), [fit, prepare_trial])
+    (levels, axes), tried = results
+    operation = BYTE_DOT if training.squared else BYTE_L1
+    sketches = [Sketch(centring, operation, (level,)) for level in levels]
+    shares = resources.map(tried.share_passing, sketches[::-1])[::-1]
+
+    def finishing(sketch: Sketch, share: float) -> float:
+        """Cycles for each pair of a query and a row, to project both and measure what passes."""
+        projected = 0 if sketch.levels[0].projection is None else features * sketch.row_bytes
+        projecting = projected / 24 * (1 / len(rows) + 1 / _USUAL_QUERIES)
+        # Without estimates, early stages measure rows that later ones displace.
+        repeats = 1 if sketch.estimates_distances else 1.5
+        return projecting + max(share, k / len(rows)) * repeats * measuring_cycles(training)
+
+    floats = Sketch.floats(centring, training.squared)
+    options = [(_comparing(floats) + finishing(floats, 0), [floats])]
+    chains: list[tuple[float, list[Sketch]]] = []
+    for sketch, share in zip(sketches, shares, strict=True):
+        ways = [(_comparing(sketch), [sketch])]
+        for (cost, chain), coarse_share in zip(chains, shares, strict=False):
+            if chain[-1].row_bytes < sketch.row_bytes:
+                # Near rows share tiles, so far fewer tiles stay live than if they were scattered.
+                live = min(1.0, 3.5 * coarse_share**0.7 + 0.02)
+                ways.append((cost + live * _comparing(sketch), [*chain, sketch]))
+        cost, chain = min(ways, key=lambda way: way[0])
+        chains.append((cost, chain))
+        options += [(cost + finishing(sketch, share), chain) for cost, chain in ways]
+    for _, chain in sorted(options, key=lambda option: option[0]):
+        if sum(sketch.row_bytes + 16 for sketch in chain) * len(rows) <= room_bytes:
+            return Plan(_chained(chain), np.ascontiguousarray(axes[:features]))
+    return None
+
+
+def _comparing(sketch: Sketch) -> float:
+    return 0.7 * (sketch.row_bytes + LEVEL_OVERHEAD) / BYTES_A_CYCLE  # Boxes rule out the rest.
+
+
+def _chained(sketches: list[Sketch]) -> Sketch:
+    """One sketch whose levels each start from the next finer one, which is cheaper to encode."""
+    levels = [sketch.levels[0] for sketch in sketches]
+    for at, (coarse, fine) in enumerate(pairwise(levels.copy())):
+        if fine.projection is not None:
+            step = fine.projection.T @ coarse.projection
+            levels[at] = coarse._replace(projection=step if sketches[0].squared else np.sign(step))
+    return replace(sketches[0], levels=tuple(levels))
+
+
+def _typical_coordinates(training: ScaledRows, centring: Centring, rows: Array) -> Array:
+    coordinates, norms = centring.coordinates(training, rows, padded(len(centring.centre)))
+    return np.asarray(coordinates[norms <= 4 * np.sort(norms)[len(norms) * 9 // 10]])
+
+
+def _widths(sample: Array, features: int) -> list[int]:
+    most = min(features * 0.7, max(256, features / 4), len(sample) / 2)
+    return [width for width in _WIDTHS if width <= most]
+
+
+def _l2_levels(sample: Array, features: int) -> tuple[list[Level], Array]:
+    """The levels worth trying, from coarse to fine, and the axes for the tiles' boxes."""
+    widths = _widths(sample, features)
+    components = principal_components(sample, max(widths, default=min(features, _AXES)))
+    levels = [Level(components[:, :width] @ mixer(width)) for width in widths]
+    if features <= MOST_BYTES:
+        levels.append(Level())
+    # Where a few features stand out in a row, they coarsen the rest unless all are mixed first.
+    squares = np.square(sample[:128])
+    if (
+        features <= 1024 and np.median(squares.max(axis=1) - 25 * squares.mean(axis=1)) > 0
+    ) or features <= 128:
+        levels.append(Level(mixer(sample.shape[1])))
+    return levels, components[:, :_AXES]
+
+
+def _l1_levels(sample: Array, features: int) -> tuple[list[Level], Array]:
+    widths = _widths(sample, features)
+    groups = column_groups(sample, [*widths, _AXES])
+    levels = [on_grid(sample, groups[width]) for width in widths]
+    if features <= MOST_BYTES:
+        levels.append(on_grid(sample, None))
+    return levels, groups[_AXES]
+
+
+class _Trial:
+    """A few training rows as queries among others, each with the radius that its k would need."""
+
+    def __init__(
+        self, training: ScaledRows, centring: Centring, rows: Array, queries: Array, rank: float
+    ) -> None:
+        self._rows, self._radius = rows, _radius_at_rank(training, centring, rows, queries, rank)
+        width = padded(training.data.shape[1])
+        self._centred = centring.coordinates(training, rows, width)
+        self._queries = centring.coordinates(training, queries, width)
+
+    def share_passing(self, sketch: Sketch) -> float:
+        tiles, count = empty_tiles(sketch, self._rows), len(self._radius)
+        fill_tiles(sketch, sketch.encode(*self._centred), tiles, 0)
+        batch = make_batch(sketch, sketch.encode(*self._queries, queries=True), self._radius)
+        found = Candidates.empty(count, len(self._rows) + SPARE_CANDIDATES)
+        visits = Visits.all_at_once(len(tiles.codes), count)
+        TileScan(sketch, batch, found, 0).run(tiles, np.arange(len(tiles.codes)), visits, 0)
+        # The few queries that pass nearly everything are outliers, and would decide the mean.
+        counts = np.minimum(found.counts, np.quantile(found.counts, 0.98) + 2)
+        return float(counts.mean() / len(self._rows))
+
+
+def _radius_at_rank(
+    training: ScaledRows, centring: Centring, rows: Array, queries: Array, rank: float
 ) -> Array:
-    """Each query's distance at a fractional rank among the trial rows, by a power law."""
-    known = int(np.clip(rank, 2, len(trial) // 8))
-    nearest = Nearest.empty(len(queries), 8 * known)
-    screen = FlatScreen(
-        space, Sketch.floats(frame), trial, resources, room_bytes=2**26, last_resort=True
-    )
-    lengths = space.lengths[queries] if space.unit else space.lengths
-    data = space.data[queries]
+    """Each query's distance at a fractional rank among some rows, by a power law."""
+    known = int(np.clip(rank, 2, len(rows) // 8))
+    nearest, one_thread = Nearest.empty(len(queries), 8 * known), Resources()
+    sketch = Sketch.floats(centring, training.squared)
+    tiles = pack(training, sketch, rows, one_thread)
+    data = training.data[queries]
     data.flags.writeable = False
-    screen.search(space._replace(data=data, lengths=lengths), np.arange(len(queries)), nearest)
+    chosen = training._replace(
+        data=data, lengths=training.lengths[queries if training.unit else []]
+    )
+    screen = Cascade(training, sketch, rows, tiles, one_thread, gives_up=False)
+    screen.search(chosen, np.arange(len(queries)), nearest)
     near, far = nearest.distances[:, known - 1], nearest.distances[:, -1]
     growth = np.median(np.log(far + 1e-300) - np.log(near + 1e-300)) / np.log(8)
     return np.asarray(near * (rank / known) ** growth)
-
-
-def _l2_sketches(frame: Frame, sample: Array) -> Iterator[Sketch]:
-    features = sample.shape[1]
-    if features <= MOST_BYTES:
-        yield Sketch(frame, BYTE_DOT)
-    if features <= 1024:
-        yield Sketch(frame, BYTE_DOT, _mixer(features, padded(features)))
-    widths = [width for width in _WIDTHS if width <= min(features * 0.7, max(192, features / 4))]
-    if widths:
-        components = _principal_components(sample, widths[-1])
-        for width in widths:
-            yield Sketch(frame, BYTE_DOT, components[:, :width] @ _mixer(width, width))
-
-
-def _mixer(inputs: int, outputs: int) -> Array:
-    """Orthonormal rows (a cosine transform with random signs) that even out the columns' ranges."""
-    middles = np.arange(outputs) + 0.5
-    matrix = np.cos(np.outer(middles[:inputs], middles) * (np.pi / outputs)) * np.sqrt(2 / outputs)
-    signs = np.random.default_rng(0).choice([-1, 1], (inputs, 1))
-    return np.asarray(matrix * signs, np.float32)
-
-
-def _principal_components(sample: Array, count: int) -> Array:
-    """Orthonormal columns near the leading components, by one round of subspace iteration."""
-    sample = sample / (np.abs(sample).max() + np.float32(FLOOR))
-    basis, _ = np.linalg.qr(sample.T @ (sample @ np.resize(sample, (count, sample.shape[1])).T))
-    projected = sample @ basis
-    _, rotation = np.linalg.eigh(projected.T @ projected)
-    return np.asarray(basis @ rotation[:, ::-1])
-
-
-def _l1_sketches(frame: Frame, sample: Array) -> Iterator[Sketch]:
-    features = sample.shape[1]
-    if features <= MOST_BYTES:
-        yield _on_grid(frame, None, np.pad(sample, ((0, 0), (0, padded(features) - features))))
-    if features > _MOST_GROUPED_FEATURES:
-        return
-    groups, columns, means = np.arange(features), sample.T.copy(), sample.mean(axis=0)
-    columns -= columns.mean(axis=1, keepdims=True)
-    moments = columns @ columns.T
-    while (width := len(columns) * 4 // 5 // 16 * 16) >= max(16, features / 32, len(columns) / 2):
-        kept, merged = _closest_pairs(columns, moments, len(columns) - width)
-        others = np.delete(np.arange(len(columns)), merged)
-        numbers = np.searchsorted(others, np.arange(len(columns)))
-        numbers[merged] = numbers[kept]
-        for matrix in (columns, moments, moments.T):
-            matrix[kept] += matrix[merged]
-        groups, columns, moments = numbers[groups], columns[others], moments[others][:, others]
-        if width <= max(256, features / 3):
-            members = np.eye(width, dtype=np.float32)[groups]
-            yield _on_grid(frame, members, columns.T + means @ members)
-
-
-def _closest_pairs(columns: Array, moments: Array, count: int) -> tuple[Array, Array]:
-    """The pairs of columns that lose least of their mean absolute size when they are added."""
-    size = np.abs(columns).mean(axis=1)
-    gain = size / np.sqrt(np.diag(moments) + np.float32(FLOOR))
-    loss = 2 * moments * gain * gain[:, None] + np.add.outer(size * size, size * size)
-    loss = np.add.outer(size, size) - np.sqrt(np.maximum(loss, 0))
-    np.fill_diagonal(loss, np.inf)
-    pairs: list[tuple[float, int, int]] = []
-    taken = np.zeros(len(size), np.float32)
-    for column in np.argsort(loss.min(axis=1)).tolist():
-        if not taken[column] and len(pairs) < min(len(size) // 2, count * 1.3):
-            partner = int((loss[column] + taken).argmin())
-            taken[column] = taken[partner] = np.inf
-            pairs.append((loss[column, partner], column, partner))
-    _, kept, merged = map(np.array, zip(*sorted(pairs)[:count], strict=True))
-    return kept, merged
-
-
-def _on_grid(frame: Frame, projection: Array | None, values: Array) -> Sketch:
-    low, high = values.min(axis=0), values.max(axis=0)
-    step = float(np.float32(max(float((high - low).max()) / 255, FLOOR)))
-    return Sketch(frame, BYTE_L1, projection, low=(low + high) / 2 - 127.5 * step, step=step)
