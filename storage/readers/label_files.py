@@ -15,7 +15,7 @@ from shardscore.storage.readers.columns.images import holds_paths
 from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import archives, detect
-from shardscore.storage.readers.formats.arrays import ArrayRows
+from shardscore.storage.readers.formats.arrays import ArrayRows, is_masked
 from shardscore.storage.readers.formats.label_text import INDEX_NAME, LABEL_NAMES, text_labels
 from shardscore.storage.readers.source import MOST_COLUMNS, Request
 
@@ -77,7 +77,7 @@ def labels_from(values: Any, name: str) -> pa.Array:
         return cells.from_python(names).take(cells.one_hot_labels(np.asarray(values), name))
     if hasattr(values, "to_arrow") and not hasattr(values, "columns"):  # A Polars series.
         return values.to_arrow()
-    if np.ma.is_masked(values):
+    if is_masked(values):
         values = values.tolist()
     if hasattr(values, "isna") and values.ndim == 1:  # pandas, whose missing values NumPy loses.
         values = values.astype(object).where(values.notna(), None).tolist()

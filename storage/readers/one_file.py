@@ -21,7 +21,6 @@ from shardscore.storage.readers.source import (
     even_spans,
     no_ranges,
 )
-from shardscore.storage.readers.tabular import table_source
 from shardscore.storage.schema import InputRange
 
 LaterTables = Callable[[Request], Iterator[Table]]
@@ -41,6 +40,8 @@ def file_source(
 def rows_of_table(
     table: Table, request: Request, later: LaterTables | None = None
 ) -> Source | None:
+    from shardscore.storage.readers.tabular import table_source
+
     if not len(table.sample):
         return None
     source = table_source(table, request, later)

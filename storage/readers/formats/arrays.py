@@ -68,9 +68,10 @@ def read_values(name: str, stream: IO[bytes], dtype: np.dtype[Any], count: int) 
     """A header is never trusted with a large allocation, so a large array is read in parts."""
     size, parts = count * dtype.itemsize, []
     for start in range(0, max(1, size), _MOST_TRUSTED_BYTES):
-        parts.append(np.empty(min(size - start, _MOST_TRUSTED_BYTES), np.uint8))
-        check_size(name, len(parts[-1]), stream.readinto(parts[-1]))  # type: ignore[attr-defined]
-    return (parts[0] if len(parts) == 1 else np.concatenate(parts)).view(dtype)
+        wanted = min(size - start, _MOST_TRUSTED_BYTES)
+        parts.append(stream.read(wanted))
+        check_size(name, wanted, len(parts[-1]))
+    return np.frombuffer(b"".join(parts), dtype)
 
 
 def read_rows(
@@ -92,6 +93,11 @@ def slices_of(array: Any, start: int, stop: int, rows: int) -> Iterator[Matrix]:
         yield part.toarray() if hasattr(part, "toarray") else part
 
 
+def is_masked(values: Any) -> bool:
+    """Whether any value is masked. The first test spares plain arrays the import of numpy.ma."""
+    return hasattr(values, "filled") and np.ma.is_masked(values)
+
+
 def memory_array(name: str, data: Any) -> ArrayRows:
     try:
         array: Any = data.tocsr() if hasattr(data, "tocsr") else np.asarray(data)
@@ -99,7 +105,7 @@ def memory_array(name: str, data: Any) -> ArrayRows:
             array = np.asarray(array.tolist())
         if array.dtype == object:
             array = array.astype(np.float64)
-        if np.ma.is_masked(data):
+        if is_masked(data):
             array = data.astype(np.float64).filled(np.nan)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
