@@ -31,7 +31,7 @@ class StepFeeder:
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._workers: int | None = None
+        self._has_begun = False
         self._silent_until = 0.0
 
     def __call__(self, job: Job, step: Step) -> None:
@@ -44,11 +44,11 @@ class StepFeeder:
     def _feed(self, job: Job, step: Step) -> None:
         broker = self._broker
         add_to_line(broker, job, [step])
-        if self._workers is None:
+        if not self._has_begun:
             enqueue_next(broker, job, 1, urgent=True)
             broker.notices.report_change("jobs")
-            self._workers = len(broker.members("worker"))
-        elif broker.queue_length(STEP_QUEUE) <= self._workers:
+            self._has_begun = True
+        elif broker.queue_length(STEP_QUEUE) == 0:  # A worker may be idle.
             enqueue_next(broker, job, 1)
 
 

@@ -13,10 +13,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from shardscore.errors import BrokerError, InputError, ShardscoreError
 from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.dispatch.client import StepFeeder
-from shardscore.jobs.dispatch.reconcile import reconcile
+from shardscore.jobs.dispatch.reconcile import add_to_line, reconcile
 from shardscore.jobs.dispatch.wait import wait
 from shardscore.jobs.job import Job, Progress
-from shardscore.jobs.step import Step
+from shardscore.jobs.step import Action, Step
 from shardscore.storage.store import Store
 from shardscore.workers.cluster.processes import MOST_WORKERS, Fleet, WorkerSettings
 
@@ -69,9 +69,11 @@ class PrivateCluster:
         self._feeder, self._all_started = StepFeeder(broker), False
 
     def on_step(self, job: Job, step: Step) -> None:
-        """Steps wait until all the workers are up, so that each gets some of a small job."""
-        if self._are_all_started():
+        """Shards wait until all the workers are up, so that each gets some of a small job."""
+        if step.action is not Action.SCORE or self._are_all_started():
             self._feeder(job, step)
+        else:
+            add_to_line(self._broker, job, [step])
 
     def run(self, job: Job, progress: Progress) -> None:
         def mend() -> None:

@@ -30,12 +30,8 @@ Sharers = Mapping[str, int]
 
 _NO_CUDA = 3
 _TRY_THE_GPU = f"""
-from shardscore.workers.compute.tensorflow_runtime import tf
-if not tf.config.list_physical_devices("GPU"):
-    raise SystemExit({_NO_CUDA})
-tf.config.set_soft_device_placement(False)
-with tf.device("GPU:0"):
-    tf.matmul(tf.ones((1024, 1024)), tf.ones((1024, 1024))).numpy()
+from shardscore.workers.compute.tensorflow_runtime import GPUS, gpu_works
+raise SystemExit(not gpu_works() if GPUS else {_NO_CUDA})
 """
 
 
@@ -122,7 +118,7 @@ def gpu_memory_bytes() -> int:
 @cache
 def _gpu_trouble(gpu: str) -> str | None:
     """Why TensorFlow cannot use a GPU. Another process tries, so this one holds none of it."""
-    variables = {"CUDA_VISIBLE_DEVICES": gpu, "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    variables = {"CUDA_VISIBLE_DEVICES": gpu}
     command = [sys.executable, "-P", "-c", _TRY_THE_GPU]
     status = subprocess.run(command, env=os.environ | variables, capture_output=True).returncode
     if status == _NO_CUDA:
