@@ -1,6 +1,7 @@
 """A store in an S3 bucket. Credentials, region and endpoint are found as AWS's own tools do."""
 
 import mmap
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,8 @@ class S3Store(Store):
             )
         self.location = url.rstrip("/")
         self._bucket, _, self._prefix = f"{self.location}/".removeprefix("s3://").partition("/")
+        if not re.fullmatch(r"[\w.-]+", self._bucket, re.ASCII):
+            raise InputError(f"{url} does not name a bucket. Write s3://BUCKET/PATH.")
         self._is_probed = False
 
     def _call(self, action: str, path: str, send: Callable[..., Any]) -> Any:

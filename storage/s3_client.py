@@ -54,7 +54,7 @@ class S3Client:
         # An Expect header would cost every write a second round trip.
         session.unregister("before-call.s3", handlers.add_expect_header)  # type: ignore[arg-type]
         session.register("before-parse.s3", self._note_answer)
-        self._has_answered = False
+        self.has_answered = False
         has_endpoint = os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL")
         self.api: Any = session.create_client(
             "s3",
@@ -74,11 +74,7 @@ class S3Client:
         )
 
     def _note_answer(self, **_: object) -> None:
-        self._has_answered = True
-
-    def is_patient(self, waited_seconds: float) -> bool:
-        limit = number("SHARDSCORE_OUTAGE_SECONDS", 90)
-        return waited_seconds < (limit if self._has_answered else min(limit, FIRST_CONTACT_SECONDS))
+        self.has_answered = True
 
 
 @functools.cache
@@ -98,7 +94,11 @@ def request(what: str, send: Callable[[Any], Answer]) -> Answer:
     except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
         raise _explain(what, error) from None
 
-    has_warned = False
+    outage_seconds, has_warned = number("SHARDSCORE_OUTAGE_SECONDS", 90), False
+
+    def should_give_up(state: tenacity.RetryCallState) -> bool:
+        limit = outage_seconds if client.has_answered else FIRST_CONTACT_SECONDS
+        return (state.seconds_since_start or 0) >= limit
 
     def warn_once(state: tenacity.RetryCallState) -> None:
         nonlocal has_warned
@@ -109,7 +109,7 @@ def request(what: str, send: Callable[[Any], Answer]) -> Answer:
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_is_outage),
         wait=tenacity.wait_random_exponential(multiplier=0.05, max=3),
-        stop=lambda state: not client.is_patient(state.seconds_since_start or 0),
+        stop=should_give_up,
         before_sleep=warn_once,
         reraise=True,
     )
@@ -139,7 +139,10 @@ def _code(error: Exception) -> str:
 
 
 def _explain(what: str, error: Exception) -> Exception:
-    problem = f"Cannot {what}: {redact(str(error)).rstrip('.')}."
+    cause = str(error)
+    if isinstance(error, exceptions.ClientError):
+        cause = f"{_code(error)}: {error.response.get('Error', {}).get('Message', '')}"
+    problem = f"Cannot {what}: {redact(cause).rstrip('.: ')}."
     if _is_missing(error):
         return FileNotFoundError(problem)
     if _is_outage(error):

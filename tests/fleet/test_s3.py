@@ -169,6 +169,8 @@ def test_a_longer_outage_is_told_apart_from_a_refusal(store, proxy, monkeypatch)
 
 def test_a_wrong_bucket_or_endpoint_fails_on_first_use(proxy, monkeypatch):
     monkeypatch.setenv("SHARDSCORE_OUTAGE_SECONDS", "1e6")
+    with pytest.raises(shardscore.InputError, match="does not name a bucket"):
+        open_store("s3:///scores")
     with pytest.raises(StoreError, match=r"NoSuchBucket.*bucket's name"):
         open_store("s3://absent/scores")
     with socket.socket() as closed:
