@@ -119,10 +119,11 @@ class S3Store(Store):
 
     def _cached_copy(self, remote: RemoteFile, is_good: Callable[[Path], bool]) -> Path:
         key = f"{self.location}/{remote.path} {remote.etag}"
-        with suppress(FileNotFoundError):  # Another process may have just discarded it.
-            if (copy := host_cache.find(key)) and is_good(copy):
-                return copy
-        host_cache.discard(key)
+        if copy := host_cache.find(key):
+            with suppress(FileNotFoundError):  # Another process may have just discarded it.
+                if is_good(copy):
+                    return copy
+                host_cache.discard(key)
         try:
             copy = host_cache.add(key, partial(self._copy, remote))
             if is_good(copy):
