@@ -19,12 +19,14 @@ from shardscore.jobs.dispatch.broker import GPU_QUEUE, QUEUES, STEP_QUEUE, URGEN
 from shardscore.jobs.dispatch.broker.leases import KEEP_SECONDS
 from shardscore.jobs.job import Job
 from shardscore.jobs.outcome import Outcome, failure
-from shardscore.jobs.step import Action, Step
+from shardscore.jobs.status import seconds_to_reduce
+from shardscore.jobs.step import REDUCE, Action, Step
 
 log = logging.getLogger(__name__)
 
 _GUESSED_STEP_SECONDS = 1.0
 _REFUSAL_SECONDS = 5
+_LARGE_FLEET = 8
 
 
 class Backlog(msgspec.Struct):
@@ -50,26 +52,36 @@ def reconcile(broker: Broker, jobs: list[Job], *, at_once: bool = False) -> Back
     queued = defaultdict[str, set[str]](set, {job.id: set() for job in jobs})
     for job_id, step in broker.queued(QUEUES if has_gpu else (URGENT_QUEUE, STEP_QUEUE)):
         queued[job_id].add(step)
+    workers_each = math.ceil(len(workers) / max(1, len(queued)))
     for job in jobs:
         resting = not at_once and broker.notices.get(f"rest:{job.id}", bool)
-        if not resting and not _refill_line(broker, job, queued[job.id]):
+        if not resting and not _refill_line(broker, job, queued[job.id], workers_each):
             continue
         under_way = queued[job.id] | broker.leases.held(job.id)
         steps = max(1, len(under_way) + broker.count_waiting(job.id))
-        pace = broker.notices.recent_samples(f"pace:{job.id}") or [_GUESSED_STEP_SECONDS]
         backlog.jobs += 1
         backlog.steps += steps
-        backlog.seconds += steps * statistics.median(pace)
-        share = 1 + max(1, math.ceil(len(workers) / len(queued)))
-        enqueue_next(broker, job, share - len(queued[job.id]), urgent=not under_way)
+        backlog.seconds += steps * _step_seconds(broker, job)
+        room = 1 + max(1, workers_each) - len(queued[job.id])
+        enqueue_next(broker, job, room, urgent=not under_way)
     return backlog
 
 
-def _refill_line(broker: Broker, job: Job, queued: set[str]) -> bool:
+def _step_seconds(broker: Broker, job: Job) -> float:
+    recent = broker.notices.recent_samples(f"pace:{job.id}")
+    return statistics.median(recent or [_GUESSED_STEP_SECONDS])
+
+
+def _refill_line(broker: Broker, job: Job, queued: set[str], workers: int) -> bool:
     """Return whether the job needs workers. Whatever is wrong with it stops no other job."""
     started = time.monotonic()
     try:
-        steps = _ready_steps(broker, job)
+        if (steps := _ready_steps(broker, job)) is None:
+            return False
+        under_way = queued | broker.leases.held(job.id)
+        add_to_line(broker, job, [step for step in steps if str(step) not in under_way])
+        if workers >= _LARGE_FLEET and str(REDUCE) not in under_way:
+            _line_up_early_reducer(broker, job, steps, workers)
     except BrokerError:
         raise
     except DamagedFileError as error:
@@ -79,10 +91,6 @@ def _refill_line(broker: Broker, job: Job, queued: set[str]) -> bool:
     except Exception as error:
         refuse(broker, job, str(failure(error).error))
         return False
-    if steps is None:
-        return False
-    under_way = queued | broker.leases.held(job.id)
-    add_to_line(broker, job, [step for step in steps if str(step) not in under_way])
     broker.notices.put(f"rest:{job.id}", True, rest_after(time.monotonic() - started))
     return True
 
@@ -115,6 +123,19 @@ def add_to_line(broker: Broker, job: Job, steps: list[Step]) -> None:
     broker.add_waiting(job.id, places)
 
 
+def _line_up_early_reducer(broker: Broker, job: Job, ready: list[Step], workers: int) -> None:
+    """Have the reducer follow the last shards, so that a large fleet does not wait for it after.
+
+    It needs the first shard's result. It gives up if a shard is late, and is then not tried again.
+    """
+    is_scoring = bool(ready) and ready[0].action is Action.SCORE and ready[0].shard > 0
+    account = job.account() if is_scoring else None
+    if account and not broker.notices.get(f"reduced:{job.id}", bool):
+        # From the end of the line, it would start about one step before the last shard is done.
+        steps_early = max(0, seconds_to_reduce(job) / _step_seconds(broker, job) - 1)
+        broker.add_waiting(job.id, {str(REDUCE): account.shards - int(steps_early * workers)})
+
+
 def enqueue_next(broker: Broker, job: Job, most: int, *, urgent: bool = False) -> int:
     """Move steps from a job's line to the queue, and return how many there were.
 
@@ -137,6 +158,8 @@ def enqueue_after(broker: Broker, job: Job, finished: Step) -> None:
         return  # The last of them to finish will look in the store.
     if finished.action is Action.SCORE and not job.input_is_read():
         return  # The submitter will hand over the next.
+    if finished == REDUCE:
+        broker.notices.put(f"reduced:{job.id}", True, KEEP_SECONDS)
     reconcile(broker, [job], at_once=True)
 
 

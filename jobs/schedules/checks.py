@@ -11,14 +11,9 @@ from shardscore.errors import InputError
 from shardscore.jobs.job import Job
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.jobs.schedules.log import Schedule
-from shardscore.jobs.spec import clean_options, with_absolute_paths
+from shardscore.jobs.spec import clean_options, python_modules, with_absolute_paths
 
 _OWN_KEYS = ("cron", "timezone", "notify_env", "keep")
-
-
-def python_modules(options: dict[str, Any]) -> frozenset[str]:
-    models = (str(options.get(name)).split(":") for name in ("model_from", "encoder"))
-    return frozenset(parts[1] for parts in models if parts[0] == "python" and len(parts) > 1)
 
 
 def refuse_name(options: dict[str, Any]) -> None:

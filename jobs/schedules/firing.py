@@ -5,9 +5,9 @@ from datetime import datetime, timedelta
 from shardscore.errors import JobFailedError
 from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.dispatch.client import StepFeeder, enqueue
-from shardscore.jobs.job import JOB_ID, Job
+from shardscore.jobs.job import Job
 from shardscore.jobs.outcome import Outcome, failure
-from shardscore.jobs.schedules.definition import PINNED, require_known
+from shardscore.jobs.schedules.definition import require_known
 from shardscore.jobs.schedules.log import Claimed, Schedule
 from shardscore.storage.store import Store, StoreUnavailableError
 
@@ -30,10 +30,11 @@ def fire(
     schedule: Schedule, job_id: str, broker: Broker, allowed_python: frozenset[str] = frozenset()
 ) -> str | None:
     """Submit a claimed run's job, reading its inputs now. If that fails, record and return why."""
+    from shardscore.jobs.submit.resolve import is_reserved_name
     from shardscore.jobs.submit.submit import submit
 
     options = dict(schedule.runs[job_id].claim.options)
-    if schedule.name not in ("latest", PINNED) and not JOB_ID.fullmatch(schedule.name):
+    if not is_reserved_name(schedule.name):
         options["name"] = schedule.name
     try:
         job = submit(

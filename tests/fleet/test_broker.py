@@ -41,6 +41,7 @@ def test_the_fleet_follows_a_failover(tmp_path, monkeypatch):
 
         until(new_successes)
         until(lambda: old.submit(**blobs())).wait(120)
+        assert "ended" not in old.log()
 
 
 @pytest.mark.parametrize("database", [0, 1])

@@ -1,15 +1,25 @@
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shardscore
+from shardscore import schedule
+from shardscore.jobs.dispatch.broker import shared_broker
+from shardscore.storage import open_store
 from tests.harness import Cluster, blobs, command, free_port, until
 
 JOB = blobs() | {"shard_rows": 20}
+RECORDING_MODEL = """
+open("{}.imported", "w").close()
+
+def model():
+    return lambda batch: batch
+"""
 
 
 def test_submit_status_wait_and_report_as_commands(cluster, cli):
@@ -80,6 +90,39 @@ def test_a_small_job_does_not_wait_for_a_large_one_which_can_be_cancelled(cluste
     assert (large.status()["state"], large.status()["shards"]["done"]) == ("cancelled", done)
     with pytest.raises(shardscore.JobFailedError, match="cancelled"):
         large.wait()
+
+
+def test_on_a_large_fleet_the_reducer_follows_the_last_shards(cluster):
+    cluster.fleet(2)
+    job, snag = cluster.submit_snagged(19, **JOB)
+    snag.wait()
+    broker = shared_broker(cluster.url, open_store())
+
+    def is_reducing():
+        for absent in range(6):
+            broker.announce(f"stand-in-{absent}", "worker")
+        return any(worker["step"] == f"{job.job_id}:reduce" for worker in cluster.workers())
+
+    until(is_reducing)
+    assert job.status()["state"] == "running"
+    snag.release()
+    assert job.wait(120).predictions["row"].to_pylist() == list(range(400))
+
+
+def test_a_fleet_imports_only_the_modules_that_it_allows(cluster):
+    for module in ("allowed", "other"):
+        Path(f"{module}.py").write_text(RECORDING_MODEL.format(module))
+    np.savez("data.npz", *blobs(features=4)["test"])
+    cluster.fleet(1, "--allow-python", "allowed", "--allow-python", "unused")
+    for module in ("allowed", "other"):
+        options = ["--test", "data.npz", "--model-from", f"python:{module}:model"]
+        assert command("schedule", "add", module, "--cron", "@yearly", *options).returncode == 0
+        Path(f"{module}.imported").unlink()
+    with pytest.raises(shardscore.JobFailedError, match="--allow-python other"):
+        shardscore.get_job(schedule.run_now("other")).wait(120)
+    assert shardscore.get_job(schedule.run_now("allowed")).wait(120).report["rows"]["scored"] == 400
+    assert not Path("other.imported").exists()
+    assert "allowed" not in sys.modules
 
 
 def test_workers_on_another_store_are_pointed_out_and_take_nothing(cluster, caplog):

@@ -127,6 +127,7 @@ def main() -> None:
         worker_enable_prefetch_count_reduction=False,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
+        broker_channel_error_retry=True,  # As after a failover, when the server refuses writes.
         task_time_limit=settings.step_seconds(),
     )
     app.set_current()

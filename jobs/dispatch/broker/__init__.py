@@ -101,7 +101,7 @@ class Broker:
 
     def forget(self, job_id: str) -> None:
         """Drop what is known of a job that has ended, or that starts afresh."""
-        names = "tries", "waiting", "failure", "refusal", "pace", "rest"
+        names = "tries", "waiting", "failure", "refusal", "pace", "rest", "reduced"
         with self._client() as redis:
             redis.delete(*(self._key(name, job_id) for name in names))
 

@@ -29,7 +29,7 @@ def _advice(error: BaseException) -> str:
     if isinstance(error, exceptions.OutOfMemoryError):
         return "It is full. Raise its maxmemory, or free some of its memory."
     if isinstance(error, exceptions.ReadOnlyError):
-        return "It is a replica. Use the address that leads to the primary."
+        return "It is a replica. Unless a failover is under way, use the primary's address."
     if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
         return "Check the user and password in --broker or SHARDSCORE_BROKER."
     return "Start it, or set --broker or SHARDSCORE_BROKER. `shardscore run` needs no Redis."
