@@ -7,6 +7,7 @@ import pytest
 import shardscore
 from shardscore.workers.compute.resources import Resources
 from shardscore.workers.models.softmax import recipe
+from shardscore.workers.models.softmax.lbfgs import Stopping
 from shardscore.workers.models.softmax.recipe import Recipe
 from shardscore.workers.models.softmax.train import train
 from tests import harness
@@ -18,7 +19,9 @@ SCALINGS = ("none", "range", "standard")
 def fit(features, labels, c=1.0, scaling="range", threads=1, rows=None, most=3000, **options):
     recipe, resources = Recipe(scaling=scaling, c=(c,), **options), Resources(threads)
     classes = labels.max() + 1
-    return train((features, labels), None, classes, recipe, resources, rows, most_iterations=most)
+    return train(
+        (features, labels), None, classes, recipe, resources, rows, stopping=Stopping(1e-3, most)
+    )
 
 
 def excess(table, scaling, weights, bias):
@@ -121,7 +124,7 @@ def test_constant_features_give_the_classes_shares():
 
 
 def test_the_summary_says_when_a_fit_has_not_converged(monkeypatch):
-    monkeypatch.setitem(train.__kwdefaults__, "most_iterations", 1)
+    monkeypatch.setitem(train.__kwdefaults__, "stopping", Stopping(most_iterations=1))
     result = shardscore.run(**harness.blobs(), model="softmax")
     assert result.report["training"]["converged"] is False
     assert "not converged" in str(result).lower()

@@ -16,14 +16,16 @@ from shardscore.workers.models.softmax.line_search import State, search_line
 from shardscore.workers.models.softmax.objective import Examples
 from shardscore.workers.models.softmax.preconditioner import Preconditioner
 
-TOLERANCE = 1e-3
-"""A fit has converged when its objective is within this share of the optimum."""
-MOST_ITERATIONS = 3000
-
 _MEMORY = 20
 _PATIENCE = 25  # Iterations that gain nothing, after which a precision is given up.
 _POLISHING_STEPS = 4  # Newton's steps past convergence, which a small problem can well afford.
-_NO_LOSS = 1e-100  # Only one class, or no penalty on classes that can be separated.
+_NO_LOSS = 1e-18  # Only one class, or no penalty on classes that can be separated.
+
+
+class Stopping(NamedTuple):
+    tolerance: float = 1e-3
+    """A fit has converged when its objective is within this share of the optimum."""
+    most_iterations: int = 3000
 
 
 class Solution(NamedTuple):
@@ -33,19 +35,19 @@ class Solution(NamedTuple):
     converged: bool
 
 
-def solve(examples: Examples, penalty: Array, start: Array, most_iterations: int) -> Solution:
+def solve(examples: Examples, penalty: Array, start: Array, stopping: Stopping) -> Solution:
     """Minimise the examples' loss + sum(penalty * weights²) / 2, with each feature's penalty."""
     solver = _Solver(examples, penalty, start)
     state = solver.evaluate(start)
     solver.history.append(state.value)
-    state = solver.descend(state, most_iterations)
+    state = solver.descend(state, stopping)
     if (
         solver.dtype == np.float32
         and not solver.converged
-        and len(solver.history) <= most_iterations
+        and len(solver.history) <= stopping.most_iterations
     ):
         solver.dtype = np.float64
-        state = solver.descend(solver.evaluate(state.point), most_iterations)
+        state = solver.descend(solver.evaluate(state.point), stopping)
     return Solution(state, [*solver.history[:-1], state.value], solver.converged)
 
 
@@ -64,7 +66,7 @@ class _Solver:
         noise = 10 * float(np.finfo(self.dtype).eps) * value
         return State(point, value, evaluation.gradient + pull, evaluation, noise)
 
-    def descend(self, state: State, most_iterations: int) -> State:
+    def descend(self, state: State, stopping: Stopping) -> State:
         """Iterate until the gap is closed, or until this precision can gain no more."""
         pairs = deque[tuple[Array, Array, float]](maxlen=_MEMORY)
         polishing = _POLISHING_STEPS if self._preconditioner.is_small else 0
@@ -72,10 +74,12 @@ class _Solver:
         while idle < _PATIENCE and np.isfinite(state.value):
             ridge = self._ridge(state)
             gap = float((np.square(state.gradient) / ridge[:, None]).sum() / 2)
-            self.converged |= gap <= TOLERANCE * (state.value - gap) or state.value < _NO_LOSS
+            self.converged |= (
+                gap <= stopping.tolerance * (state.value - gap) or state.value < _NO_LOSS
+            )
             polishing -= self.converged
             finished = polishing < 0 or gap <= 1e-16 * state.value or state.value < _NO_LOSS
-            if finished or len(self.history) > most_iterations:
+            if finished or len(self.history) > stopping.most_iterations:
                 break
             idle += 1
             if gap < 0.9 * least_gap or state.value < last_gain - state.noise:

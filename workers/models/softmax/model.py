@@ -21,6 +21,7 @@ from shardscore.workers.models.prediction import Logits, Prediction
 
 _MOST_WEIGHTS_IN_FLOAT64 = 512  # Up to here, float32 would save next to nothing.
 _WIDEST_ERROR = 0.005  # For the bound on a logit. Real errors are hundreds of times smaller.
+_LEAST_PRODUCTS_PER_TASK = 2**24
 _UNDERFLOW = 1e-15  # Added to both lengths in the bound, it covers values too small for float32.
 
 
@@ -30,7 +31,7 @@ class SoftmaxModel:
     ) -> None:
         """`known_rows` holds the sorted fingerprints of the training rows, or is empty."""
         self._known_rows = KnownRows(known_rows) if len(known_rows) else None
-        self._resources = resources
+        self._resources, self._products_per_row = resources, (len(weights) + 16) * (len(bias) + 16)
         self._exact = self._first = _Multiplier(weights, bias, np.float64)
         if weights.size > _MOST_WEIGHTS_IN_FLOAT64:
             self._first = _Multiplier(weights, bias, np.float32)
@@ -40,6 +41,14 @@ class SoftmaxModel:
         if self._known_rows:
             columns["repeat"] = self._known_rows.contain(columns["fingerprint"])
         return Prediction(Logits(lambda part: self.logits(features[part])), columns)
+
+    def all_logits(self, features: Array) -> Array:
+        """As `logits`, on all threads."""
+        least = max(products.ROW_MULTIPLE, _LEAST_PRODUCTS_PER_TASK // self._products_per_row)
+        if len(features) <= least:
+            return self.logits(features)
+        parts = self._resources.batches(len(features), 16 * least, least)
+        return np.concatenate(self._resources.map(lambda part: self.logits(features[part]), parts))
 
     def logits(self, features: Array) -> Array:
         logits, doubtful = self._first.logits(features)

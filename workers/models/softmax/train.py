@@ -13,7 +13,7 @@ from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
 from shardscore.workers.models.feature_scaling import fit_scaling
 from shardscore.workers.models.sampling import stratified
-from shardscore.workers.models.softmax.lbfgs import MOST_ITERATIONS, Solution, solve
+from shardscore.workers.models.softmax.lbfgs import Solution, Stopping, solve
 from shardscore.workers.models.softmax.objective import Evaluation, Examples
 from shardscore.workers.models.softmax.recipe import Recipe
 
@@ -21,6 +21,7 @@ Labelled = tuple[Array, Array]
 Fit = tuple[Array, Array, dict[str, Any]]
 """Weights (features, classes), bias, and an account of the training."""
 
+WITHIN_A_THOUSANDTH = Stopping()
 _TYPICAL_ROWS = 255
 
 
@@ -33,7 +34,7 @@ def train(
     rows: Array | None = None,
     *,
     row_weights: Array | None = None,
-    most_iterations: int = MOST_ITERATIONS,
+    stopping: Stopping = WITHIN_A_THOUSANDTH,
 ) -> Fit:
     """Fit on `rows` of the training set, or on all. `row_weights` multiply those rows' losses."""
     started = time.perf_counter()
@@ -43,7 +44,7 @@ def train(
         balance = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
         examples.weights = examples.weights * balance[examples.labels]
     held_out = _examples(validation, resources) if validation else None
-    by_solver = _by_sgd if recipe.solver == "sgd" else partial(_by_lbfgs, most_iterations)
+    by_solver = _by_sgd if recipe.solver == "sgd" else partial(_by_lbfgs, stopping)
     fit = partial(by_solver, examples, held_out, classes, recipe)
     with resources.serial_blas(), np.errstate(all="ignore"):
         if recipe.solver == "sgd" or resources.device == "gpu":
@@ -73,8 +74,7 @@ def _examples(
 
 
 def _fit_scaling(examples: Examples, method: str) -> tuple[Array, Array]:
-    is_all = np.array_equal(examples.rows, np.arange(len(examples.features)))
-    return fit_scaling(examples.features[slice(None) if is_all else examples.rows], method)
+    return fit_scaling(examples.features, method, examples.rows, examples.resources)
 
 
 def _on_device(examples: Examples, shift: Array, scale: Array) -> Examples:
@@ -124,7 +124,7 @@ def _by_sgd(examples: Examples, held_out: Examples | None, classes: int, recipe:
 
 
 def _by_lbfgs(
-    most_iterations: int,
+    stopping: Stopping,
     examples: Examples,
     held_out: Examples | None,
     classes: int,
@@ -136,7 +136,7 @@ def _by_lbfgs(
 
     def fit(rows: Examples, c: float, start: Array) -> Solution:
         penalty = np.square(unit / scale) / (c * rows.weights.sum())
-        return solve(_on_device(rows, shift, scale), penalty, start, most_iterations)
+        return solve(_on_device(rows, shift, scale), penalty, start, stopping)
 
     examples = replace(examples, shift=shift, scale=scale)
     point, c, trials = np.zeros((len(unit) + 1, classes)), recipe.c[0], []
