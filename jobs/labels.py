@@ -150,7 +150,8 @@ def unseen_labels_doubt(labels: list[Label], classes: list[Label]) -> Doubt:
     )
     return Doubt(
         f"No test label matches a class: the labels are {theirs}, and the classes are {ours}.",
-        "Spell them alike, check --label, or pass --accept unseen-labels to count them as wrong.",
+        "Spell them alike, check --label, name your own model's outputs with --classes, or pass "
+        "--accept unseen-labels to count them as wrong.",
     )
 
 

@@ -22,6 +22,7 @@ from shardscore.errors import (
     ShardscoreError,
     StoreError,
 )
+from shardscore.evaluation import evaluate, export_features
 from shardscore.keywords import JobOptions
 from shardscore.result import Result
 from shardscore.version import VERSION as __version__
@@ -39,6 +40,8 @@ __all__ = [
     "StoreError",
     "__version__",
     "compare",
+    "evaluate",
+    "export_features",
     "gc",
     "get_job",
     "list_jobs",

@@ -49,7 +49,7 @@ def read_weights(store: Store, path: str) -> Weights:
 
 def export_npz(weights: Weights, model: Model, file: BinaryIO) -> None:
     arrays: dict[str, Any] = {"classes": np.array(model.classes.values)}
-    if model.layout.named:
+    if model.layout.named and model.layout.width == len(weights.weights):  # Not with an encoder.
         arrays["feature_names"] = np.array([name for name, _ in model.layout.features])
         arrays["feature_widths"] = np.array([width for _, width in model.layout.features])
     np.savez(file, weights=weights.weights, bias=weights.bias, **arrays)

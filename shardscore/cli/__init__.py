@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from shardscore.cli import fleet, jobs, schedule, score
+from shardscore.cli import evaluate, fleet, jobs, schedule, score
 from shardscore.cli.options import settings_options
 from shardscore.errors import ShardscoreError
 from shardscore.jobs.holds import lasting_holds
@@ -34,7 +34,13 @@ def shardscore() -> None:
     """
 
 
-for _command in (*score.COMMANDS, *jobs.COMMANDS, *fleet.COMMANDS, schedule.schedule):
+for _command in (
+    *score.COMMANDS,
+    *evaluate.COMMANDS,
+    *jobs.COMMANDS,
+    *fleet.COMMANDS,
+    schedule.schedule,
+):
     shardscore.add_command(_command)
 
 
