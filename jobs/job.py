@@ -98,7 +98,7 @@ class Job:
             case Action.FIT:
                 return self.model.fitted[step.shard]
             case Action.SCORE:
-                return self.work_path(f"results/{step.shard:06}.parquet")
+                return self.work_path(f"results/{step.shard:06}.{self.plan.result_format}")
             case Action.REDUCE:
                 return self.path("outcome.json")
 

@@ -112,6 +112,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """A hash of the test files' sizes and times. None if they cannot be read again."""
     attempt: str
     """Names the shards, so that two submitters of one scheduled job cannot mix theirs."""
+    result_format: str = "arrow"
     workspace: str = ""
     """For a submit that may be retried: the folder, in the job's, of this attempt's work."""
     account: InputAccount | None = None

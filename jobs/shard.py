@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.lib.stride_tricks import as_strided
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
@@ -88,7 +90,24 @@ def make_shard(pieces: Sequence[Piece], layout: Layout, classes: list[Label]) ->
     labelled = any(piece.batch.labels is not None for piece in pieces)
     notes = ShardNotes(book.labels() if labelled else None, book.untyped, id_schema(id_types))
     parts = [piece.batch.features[piece.places] for piece in pieces]
-    return Shard(parts[0] if len(parts) == 1 else np.concatenate(parts), table, notes)
+    return Shard(_joined_rows(parts), table, notes)
+
+
+def _joined_rows(parts: list[Array]) -> Array:
+    """The parts, one after another: a view if they already lie so in one array, else a copy."""
+    if len(parts) == 1:
+        return parts[0]
+    first = parts[0]
+    in_one_piece = all(
+        a.base is b.base is not None
+        and a.dtype == b.dtype
+        and a.ctypes.data + a.nbytes == b.ctypes.data
+        for a, b in pairwise(parts)
+    )
+    if in_one_piece and all(part.flags.c_contiguous for part in parts):
+        shape = sum(map(len, parts)), first.shape[1]
+        return as_strided(first, shape, (first[0].nbytes, first.itemsize), writeable=False)
+    return np.concatenate(parts)
 
 
 def id_schema(types: dict[str, set[pa.DataType]]) -> bytes:

@@ -33,6 +33,7 @@ def plan(manifest: Fields) -> Fields:
         "test_layout": test["layout"],
         "shard_rows": -(-test["rows"] // test["shards"]),
         "attempt": test["attempt"],
+        "result_format": "parquet",
         "account": test | {"finished": manifest["submitted"]},
     }
 

@@ -10,13 +10,14 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import xxhash
 
-from shardscore.errors import DamagedFileError, NewerFormatError
+from shardscore.errors import NewerFormatError
 from shardscore.storage.store import FORMAT, Store
 
 Record = TypeVar("Record")
 
 _MARK, _DIGITS = b"xxh3:", 16
 BLANK_CHECKSUM = _MARK.decode() + "0" * _DIGITS
+_NOTHING = memoryview(b"")
 
 
 class _Envelope(msgspec.Struct, Generic[Record]):
@@ -25,39 +26,38 @@ class _Envelope(msgspec.Struct, Generic[Record]):
     checksum: str = BLANK_CHECKSUM
 
 
-def _checksum(path: str, content: bytes | bytearray) -> tuple[slice, bytes]:
-    start = content.rfind(_MARK) + len(_MARK)
+def _checksum(path: str, body: memoryview, end: bytes | bytearray) -> tuple[slice, bytes]:
+    """The checksum of a file made of `body` and `end`, and its place in `end`."""
+    start = end.rfind(_MARK) + len(_MARK)
     digest = xxhash.xxh3_64(path.encode())
-    digest.update(memoryview(content)[:start])
-    digest.update(memoryview(content)[start + _DIGITS :])
+    for part in (body, memoryview(end)[:start], memoryview(end)[start + _DIGITS :]):
+        digest.update(part)
     return slice(start, start + _DIGITS), digest.hexdigest().encode()
 
 
-def _sealed(path: str, content: bytes | memoryview) -> memoryview:
-    sealed = bytearray(content)
-    place, digits = _checksum(path, sealed)
+def _sealed(path: str, body: memoryview, end: bytes | memoryview) -> bytearray:
+    sealed = bytearray(end)
+    place, digits = _checksum(path, body, sealed)
     sealed[place] = digits
-    return memoryview(sealed)
+    return sealed
 
 
-def write_sealed(store: Store, path: str, content: bytes | memoryview) -> bool:
-    return store.create(path, _sealed(path, content))
-
-
-def damaged(store: Store, path: str, how: str = "truncated or altered") -> DamagedFileError:
-    return store.damaged(path, how)
+def write_sealed(store: Store, path: str, body: memoryview, end: bytes | memoryview) -> bool:
+    """`end` holds the blank checksum. `body` may be large, and is not copied."""
+    parts = body, _sealed(path, body, end)
+    return store.create(path, lambda file: file.writelines(parts))
 
 
 def read_sealed(store: Store, path: str) -> bytes:
     content = store.read(path)
-    place, digits = _checksum(path, content)
+    place, digits = _checksum(path, _NOTHING, content)
     if content[place] != digits:
         raise store.damaged(path)
     return content
 
 
 def encode_record(path: str, record: Any) -> memoryview:
-    return _sealed(path, msgspec.json.encode(_Envelope(FORMAT, record)))
+    return memoryview(_sealed(path, _NOTHING, msgspec.json.encode(_Envelope(FORMAT, record))))
 
 
 def write_record(store: Store, path: str, record: Any) -> bool:

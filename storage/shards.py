@@ -1,7 +1,8 @@
-"""The Parquet format of shards and of their results: a table, and JSON in the file's metadata.
+"""Stored tables, each with some JSON about it. The file's name gives its format.
 
-A shard keeps each row's features as one fixed-size binary value, which is several times faster to
-write and read than a Parquet list.
+Shards and weights are Parquet. A shard keeps each row's features as one fixed-size binary value,
+which is several times faster to write and read than a Parquet list. Results, which are read once
+and soon, are an Arrow stream and then one line of JSON: that needs no encoding at all.
 """
 
 from typing import Any
@@ -27,20 +28,32 @@ def _declared(table: pa.Table) -> pa.Table:
 
 
 def write_table(store: Store, path: str, table: pa.Table, about: Any) -> None:
-    sink, table = pa.BufferOutputStream(), _declared(table)
+    sink = pa.BufferOutputStream()
+    # One value, so that the checksum stays behind any text of the user's.
+    notes = msgspec.json.encode({"about": about, "checksum": BLANK_CHECKSUM})
+    if path.endswith(".arrow"):
+        with pa.ipc.new_stream(sink, table.schema) as stream:
+            stream.write_table(table.combine_chunks())
+        write_sealed(store, path, memoryview(sink.getvalue()), b"\n" + notes)
+        return
+    table = _declared(table)
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
     with pq.ParquetWriter(sink, table.schema, **options) as writer:
         writer.write_table(table)
-        # One value, so that the checksum stays behind any text of the user's.
-        notes = msgspec.json.encode({"about": about, "checksum": BLANK_CHECKSUM})
+        footer = sink.tell()
         writer.add_key_value_metadata({"shardscore": notes})
-    write_sealed(store, path, memoryview(sink.getvalue()))
+    content = memoryview(sink.getvalue())
+    write_sealed(store, path, content[:footer], content[footer:])
 
 
-def read_table(store: Store, path: str, columns: list[str] | None = None) -> tuple[pa.Table, Any]:
-    file = pq.ParquetFile(pa.BufferReader(read_sealed(store, path)), pre_buffer=False)
-    about = msgspec.json.decode(file.metadata.metadata[b"shardscore"])["about"]
-    return file.read(columns, use_threads=False), about
+def read_table(store: Store, path: str) -> tuple[pa.Table, Any]:
+    content = read_sealed(store, path)
+    if path.endswith(".arrow"):
+        table, notes = pa.ipc.open_stream(content).read_all(), content[content.rindex(b"\n") :]
+    else:
+        file = pq.ParquetFile(pa.BufferReader(content), pre_buffer=False)
+        table, notes = file.read(use_threads=False), file.metadata.metadata[b"shardscore"]
+    return table, msgspec.json.decode(notes)["about"]
 
 
 def write_shard(

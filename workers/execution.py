@@ -27,7 +27,7 @@ class Execution:
         job = Job(self.store, new_job_id())
         with (
             self._started() as (host, finish),
-            planned(job, given, runs_it=True, workers=self.workers or 1, host=host) as feed,
+            planned(job, given, runs_it=True, workers=self.workers or 0, host=host) as feed,
         ):
             finish(job, feed)
         return job

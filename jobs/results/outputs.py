@@ -1,6 +1,7 @@
 """The columns of predictions.parquet and rejected.parquet."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import BinaryIO
 
 import msgspec
@@ -16,6 +17,7 @@ from shardscore.jobs.manifest import ShardNotes, TestFacts
 from shardscore.jobs.results.shard_result import prediction_column
 from shardscore.jobs.shard import cast_ids, id_column
 from shardscore.jobs.spec import JobSpec
+from shardscore.storage.ahead import map_ahead
 from shardscore.storage.columns import label_column, single_chunk, to_arrow, to_numpy
 from shardscore.storage.schema import Labels
 
@@ -119,14 +121,20 @@ def write_parquet(tables: Iterable[pa.Table], file: BinaryIO) -> None:
     """Stream at least one table into a file."""
     groups = _row_groups(tables)
     first = next(groups)
-    words = [
-        field.name
-        for field in first.schema
-        if field.type == pa.string() and field.name.startswith(("label", "prediction", "reason"))
+    ours = [
+        f
+        for f in first.schema
+        if f.name in ("row", "label", "fold", "reason") or f.name.startswith("prediction")
     ]
-    options = {"use_dictionary": words, "write_statistics": ["row"], "compression": "snappy"}
+    options = {
+        "use_dictionary": [field.name for field in ours if field.type == pa.string()],
+        # For row numbers and classes, this is both smaller and three times as fast as Snappy.
+        "column_encoding": {f.name: "DELTA_BINARY_PACKED" for f in ours if f.type == pa.int64()},
+        "write_statistics": ["row"],
+        "compression": "snappy",
+    }
     with pq.ParquetWriter(file, first.schema, **options) as writer:
-        writer.write_table(first)
-        del first
-        for group in groups:
-            writer.write_table(group)
+        # One group is encoded while the next is gathered.
+        groups, first = chain([first], groups), None
+        for _ in map_ahead(writer.write_table, groups, 1):
+            pass

@@ -16,6 +16,7 @@ from shardscore.jobs.manifest import ShardNotes, ValueRange
 from shardscore.jobs.results.samples import Samples
 from shardscore.jobs.step import Action, Step
 from shardscore.storage.columns import single_chunk, texts, to_numpy
+from shardscore.storage.records import read_sealed
 from shardscore.storage.schema import Label
 from shardscore.storage.shards import read_table, write_table
 
@@ -74,9 +75,9 @@ def write_result(job: Job, index: int, result: ShardResult) -> None:
     write_table(job.store, result_path(job, index), *result)
 
 
-def read_result(job: Job, index: int, columns: list[str] | None = None) -> ShardResult:
+def read_result(job: Job, index: int) -> ShardResult:
     try:
-        table, about = read_table(job.store, result_path(job, index), columns)
+        table, about = read_table(job.store, result_path(job, index))
     except (DamagedFileError, FileNotFoundError):
         error = job.store.damaged(result_path(job, index))
         raise LostResultError(f"{error} `shardscore resume {job.id}` mends it.") from None
@@ -87,7 +88,7 @@ def read_result(job: Job, index: int, columns: list[str] | None = None) -> Shard
 def discard_damaged_results(job: Job) -> None:
     for index in job.done_shards():
         try:
-            read_table(job.store, result_path(job, index), [])
+            read_sealed(job.store, result_path(job, index))
         except (DamagedFileError, FileNotFoundError):
             job.store.delete(result_path(job, index))
 

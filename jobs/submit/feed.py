@@ -39,11 +39,14 @@ class Feed:
     def __init__(
         self, job: Job, source: Source, setup: Setup, workers: int, shard_rows: int | None = None
     ) -> None:
+        """`workers` is 0 if this process will score the shards itself."""
         self.job, self.source, self._setup = job, source, setup
         self.workers = 1 if setup.spec.shard_rows else workers
         pieces = chosen_rows(source, setup)
         first = next(pieces)
-        self.shard_rows = shard_rows or most_shard_rows(setup, first.batch.features[0].nbytes)
+        # A shard that stays in the caller's own array, and is never stored, can well be larger.
+        row_bytes = first.batch.features[0].nbytes / (4 if source.borrowed and not workers else 1)
+        self.shard_rows = shard_rows or most_shard_rows(setup, row_bytes)
         self._ranges = self._list_ranges() if setup.spec.in_place else None
         groups = self._grouped(chain([first], pieces))
         ahead = list(islice(groups, 2))
@@ -100,6 +103,8 @@ class Feed:
     ) -> None:
         """Copy the shards that are neither stored nor scored, and announce each."""
         job = self.job
+        for step in (before := job.steps_before_scoring()):
+            on_step(job, step)
         if self._ranges:
             write_ranges(job, self._ranges)
             self._reached_end(sum(part.rows for part in chain(*self._ranges)), len(self._ranges))
@@ -111,7 +116,7 @@ class Feed:
             write_shard(job, index, make())
             return index, job.has_ended()
 
-        ready, present = False, job.done_shards() | job.stored_shards()
+        ready, present = not before, job.done_shards() | job.stored_shards()
         for index, ended in map_ahead(store, self.missing_shards(present)):
             if ended and not reopening:
                 return

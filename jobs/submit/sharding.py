@@ -17,17 +17,17 @@ from shardscore.storage.schema import Layout
 from shardscore.workers.models.sampling import sample
 
 _SHARD_BYTES, _SHARD_SECONDS, _SHARD_OUTPUTS = 2**24, 0.125, 2**20
-_LEAST_ROWS, _MOST_ROWS = 16, 2**16
+_LEAST_ROWS, _MOST_ROWS = 16, 2**17
 
 
-def most_shard_rows(setup: Setup, row_bytes: int) -> int:
+def most_shard_rows(setup: Setup, row_bytes: float) -> int:
     """Enough rows to dwarf a shard's fixed cost, and few enough to share out and to redo."""
     spec = setup.spec
     cost = kind_of(spec).row_cost(setup)
     outputs = cost.outputs + (len(setup.model.classes.values) if spec.probabilities else 0)
     rows = min(
         _MOST_ROWS,
-        _SHARD_BYTES // max(1, row_bytes),
+        int(_SHARD_BYTES / max(1, row_bytes)),
         _SHARD_OUTPUTS // outputs,
         int(_SHARD_SECONDS / max(cost.seconds, 1e-9)),
     )

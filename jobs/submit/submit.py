@@ -44,7 +44,7 @@ def submit(
 
     A schedule gives the `job_id`, and may call again if an earlier call died midway.
     """
-    job = Job(store, job_id or new_job_id())
+    job, workers = Job(store, job_id or new_job_id()), max(1, workers)
     with (
         suppress(_SubmittedByRivalError),
         planned(
@@ -56,8 +56,6 @@ def submit(
             host=cpu_host(allowed_python),
         ) as feed,
     ):
-        for step in job.steps_before_scoring():
-            on_step(job, step)
         feed.store_shards(on_step)
         return job
     return Job(store, job.id)
