@@ -71,7 +71,12 @@ class Kind(ABC):
     takes_folds = False
     """Whether it can predict out of fold, and has `trials`."""
     needs_labels = True
+    reads_features = True
+    """False if its input is predictions that already exist."""
     output = PREDICTIONS
+    command = "run"
+    argument: str | None = None
+    """The command that makes its jobs, and the option that this takes as its argument."""
 
     def claims(self, options: Mapping[str, Any]) -> bool:
         """Whether these options call for this kind, although `--model` does not name it."""

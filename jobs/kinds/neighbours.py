@@ -21,7 +21,7 @@ class Neighbours(Knn):
     options = ("k", "metric", "scale", "engine", "train_rows")
     trains, takes_folds, needs_labels = False, False, False
     purpose = "the neighbours command"
-    output = NEIGHBOURS
+    output, command = NEIGHBOURS, "neighbours"
 
     def claims(self, options: Mapping[str, Any]) -> bool:
         return options.get("model") == self.name

@@ -30,7 +30,7 @@ from shardscore.workers.models.fingerprints import fingerprints
 from shardscore.workers.models.prediction import Prediction, Predictor
 
 Columns = dict[str, Array]
-_NOT_STORED = frozenset(["label_rank", "repeat", "fingerprint", "features"])
+_NOT_STORED = frozenset(["label_rank", "repeat", "features"])
 
 
 def score_shard(
@@ -46,7 +46,9 @@ def score_shard(
     usable = _all_but(reasons, len(table))
     prediction = predictor.predict(features[usable], to_numpy(table["row"])[usable])
     columns = _with_decision(job, prediction, truth[usable], resources)
-    prints = None if reasons else columns.get("fingerprint")
+    prints = columns.pop("fingerprint", None)
+    if prints is None or reasons:
+        prints = _row_prints(features)
     if prediction.rejected:
         places = np.arange(len(table))[usable]
         reasons |= {int(places[at]): reason for at, reason in prediction.rejected.items()}
@@ -55,8 +57,9 @@ def score_shard(
     scored = _all_but(reasons, len(table))
     scored_table = table.take(to_arrow(scored)) if reasons else table
     counts = Counts(totals={"scored": len(scored_table)})
-    if prediction.scores is not None:
-        counts = count_scores(job, index, scored_table, truth[scored], columns)
+    if prediction_column(0) in columns:
+        scores = columns | {"fingerprint": prints[scored]}
+        counts = count_scores(job, index, scored_table, truth[scored], scores)
     counts.reasons = dict(Counter(reasons.values()))
     for name, values in _stored_columns(job, columns).items():
         if reasons:
@@ -121,8 +124,7 @@ def describe_rows(
     """`mistakes` are the rows to keep pictures of, and `prints` any ready fingerprints."""
     features, row_numbers = shard.features, to_numpy(shard.table["row"])
     if prints is None:
-        is_text = features.dtype == object
-        prints = _text_prints(features[:, 0].tolist()) if is_text else fingerprints(features)
+        prints = _row_prints(features)
     classes = job.model.classes
     class_of_label, unseen = matcher_for(classes).match(shard.notes.labels)
     known = len(classes.values)
@@ -141,6 +143,11 @@ def describe_rows(
         value_range=value_range(features, 2**13),
         samples=samples,
     )
+
+
+def _row_prints(features: Array) -> Array:
+    is_text = features.dtype == object
+    return _text_prints(features[:, 0].tolist()) if is_text else fingerprints(features)
 
 
 def _text_prints(values: list[str]) -> Array:
