@@ -27,8 +27,7 @@ from shardscore.errors import (
 from shardscore.jobs import upgrade
 from shardscore.jobs.holds import GC_LOCK_SECONDS, Owner, gc_is_running, holding
 from shardscore.jobs.manifest import InputAccount, Model, Plan, Setup
-from shardscore.jobs.outcome import Outcome as Outcome
-from shardscore.jobs.outcome import failure as failure
+from shardscore.jobs.outcome import Outcome, failure
 from shardscore.jobs.spec import JobSpec
 from shardscore.jobs.step import REDUCE, Action, Step
 from shardscore.storage.records import encode_record, read_record, write_record
@@ -304,11 +303,6 @@ class Job:
 
     def report(self) -> dict[str, Any]:
         return msgspec.json.decode(Path(self.output(REPORT)).read_bytes(), type=dict)
-
-    def status(self) -> dict[str, Any]:
-        from shardscore.jobs.status import status_of
-
-        return status_of(self)
 
 
 def checksum(path: Path) -> str:

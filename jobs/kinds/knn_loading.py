@@ -1,6 +1,5 @@
 """Building KNN's predictors from a stored training set, with or without folds."""
 
-import math
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -45,13 +44,12 @@ class Searches:
             labels.astype(np.int32),
             max(spec.k),
         )
-        account = job.account()
-        self._queries = account.rows if account else job.plan.expected_rows
+        self._job_id, self._queries = "", 0
         self.filter = None
         if by_folds:
             self.fold_of_row, self.training_folds = load_folds(job, setup.model)
             self.filter = FoldFilter(self.fold_of_row, self.training_folds, self._k)
-            self._k, self._queries = self.filter.first_k, training.count
+            self._k = self.filter.first_k
         self._without: dict[int | None, NeighbourSearch] = {}
         self._lock = threading.Lock()
 
@@ -61,16 +59,28 @@ class Searches:
         assert model.training
         features, folds = model.training.features, model.folds if by_folds else None
         hashes = features.hash, model.training.labels.hash, folds and folds.hash
-        mapped = math.prod(features.shape) * np.dtype(features.dtype).itemsize
-        floats = math.prod(features.shape) * 4 if engine == "tensorflow" else 0
-        on_gpu = host.resources.device == "gpu"
-        return host.cached(
+        host_bytes, device_bytes = NeighbourSearch.memory_bytes(
+            features.shape, np.dtype(features.dtype).itemsize, engine, host.resources
+        )
+        searches = host.cached(
             job,
             (hashes, engine, max(spec.k), spec.distance, spec.scaling),
             lambda: cls(job, setup, engine, host.resources, by_folds=by_folds),
-            host_bytes=mapped + (mapped if on_gpu else max(mapped, floats)),
-            device_bytes=floats if on_gpu else 0,
+            host_bytes=host_bytes,
+            device_bytes=device_bytes,
         )
+        searches.expect(job)
+        return searches
+
+    def expect(self, job: Job) -> None:
+        """Tell the searches of a new job's size, so that they build an index only if it pays."""
+        with self._lock:
+            if job.id != self._job_id:
+                account, self._job_id = job.account(), job.id
+                rows = account.rows if account else job.plan.expected_rows
+                self._queries = len(self.labels) if self.filter else rows
+                for search in self._without.values():
+                    search.expected_queries = self._queries
 
     def nearest_rows(self, fold: int | None = None) -> NearestRows:
         """With a `fold`, any scaling is fitted without its rows."""

@@ -24,7 +24,7 @@ def fit_weights(job: Job, model: Model, recipe: Recipe, fold: int | None, host: 
     validation = load_rows(job, model.validation) if model.validation else None
     rows = None if fold is None else np.flatnonzero(load_folds(job, model)[1] != fold)
     weights, bias, account = train(training, validation, classes, recipe, host.resources, rows=rows)
-    prints = fingerprints(training[0])
+    prints = fingerprints(training[0], host.resources)
     return Weights(weights, bias, np.sort(prints if rows is None else prints[rows]), account)
 
 

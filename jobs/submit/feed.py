@@ -44,8 +44,8 @@ class Feed:
         self.workers = 1 if setup.spec.shard_rows else workers
         pieces = chosen_rows(source, setup)
         first = next(pieces)
-        # A shard that stays in the caller's own array, and is never stored, can well be larger.
-        row_bytes = first.batch.features[0].nbytes / (4 if source.borrowed and not workers else 1)
+        # A shard that is never stored can be larger, and more so in the caller's own array.
+        row_bytes = first.batch.features[0].nbytes / (1 if workers else 8 if source.borrowed else 2)
         self.shard_rows = shard_rows or most_shard_rows(setup, row_bytes)
         self._ranges = self._list_ranges() if setup.spec.in_place else None
         groups = self._grouped(chain([first], pieces))

@@ -17,7 +17,7 @@ from shardscore.storage.schema import Layout
 from shardscore.workers.models.sampling import sample
 
 _SHARD_BYTES, _SHARD_SECONDS, _SHARD_OUTPUTS = 2**24, 0.125, 2**20
-_LEAST_ROWS, _MOST_ROWS = 16, 2**17
+_LEAST_ROWS, _MOST_ROWS = 16, 2**18
 
 
 def most_shard_rows(setup: Setup, row_bytes: float) -> int:
