@@ -3,9 +3,12 @@
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from shardscore.jobs.job import PREDICTIONS, REJECTED, Job
+from shardscore.errors import InputError
+from shardscore.jobs.job import NEIGHBOURS, PREDICTIONS, REJECTED, Job
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.reports.schema import Report, report_of
 from shardscore.jobs.reports.summary import Summary, summarise
 
 if TYPE_CHECKING:
@@ -17,19 +20,18 @@ class Result:
 
     def __init__(self, job: Job) -> None:
         self._job, self.job_id = job, job.id
-        self.report: dict[str, Any] = job.report()
+        self.report: Report = report_of(job)
         """The content of report.json."""
 
     @property
     def accuracy(self) -> float | None:
         """The share of the scored, labelled rows that are right; None if there are none."""
-        accuracy: float | None = self.report["accuracy"]
-        return accuracy
+        return self.report["accuracy"]
 
     @property
     def passed(self) -> bool:
         """False if a quality gate failed."""
-        return self.report["gate"] is None or bool(self.report["gate"]["passed"])
+        return self.report["gate"] is None or self.report["gate"]["passed"]
 
     @property
     def folder(self) -> str:
@@ -41,12 +43,19 @@ class Result:
         return self._table(PREDICTIONS)
 
     @cached_property
+    def neighbours(self) -> "pa.Table":
+        """The output of a job that only searched for neighbours."""
+        return self._table(NEIGHBOURS)
+
+    @cached_property
     def rejected(self) -> "pa.Table":
         return self._table(REJECTED)
 
     def _table(self, name: str) -> "pa.Table":
         import pyarrow.parquet as pq
 
+        if name not in (main := kind_of(self._job.spec).output, REJECTED):
+            raise InputError(f"Job {self.job_id} has no {name}. Use `.{Path(main).stem}`.")
         with pq.ParquetFile(self._job.output(name)) as file:
             return file.read()
 
@@ -59,7 +68,7 @@ class Result:
     def save(
         self, folder: str | os.PathLike[str], *, csv: bool = False, tensorboard: bool = False
     ) -> Path:
-        """Put the outputs in a folder; on request also predictions.csv and TensorBoard logs."""
+        """Put the outputs in a folder; on request also a CSV file and TensorBoard logs."""
         from shardscore.jobs.reports.export import export
 
         return export(self._job, self.report, folder, csv=csv, tensorboard=tensorboard)

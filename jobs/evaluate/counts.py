@@ -1,7 +1,6 @@
 """What a shard contributes to the report: integers that add up the same in any grouping."""
 
 from collections import Counter
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,6 +16,7 @@ UNIT = 2**32
 BINS = 10
 LEAST_PROBABILITY = float(np.finfo(np.float64).eps)
 MISTAKES, MISTAKE_NEIGHBOURS = 20, 5
+_MOST_DENSE_PAIRS = 2**16
 
 Scores = dict[str, Array]
 
@@ -27,7 +27,7 @@ class Mistake(msgspec.Struct):
     ids: list[str]
     truth: int
     prediction: int
-    confidence: float
+    confidence: float | None
     neighbours: list[int] = []
     """Positions in the stored training set."""
     distances: list[float] = []
@@ -66,56 +66,69 @@ class Counts(msgspec.Struct):
                 before = ours.get(name) or [0] * len(counts)
                 ours[name] = [a + b for a, b in zip(before, counts, strict=True)]
         both = self.mistakes + other.mistakes
-        self.mistakes = sorted(both, key=lambda one: (-one.confidence, one.row))[:MISTAKES]
+        self.mistakes = sorted(both, key=lambda one: (-(one.confidence or 0), one.row))[:MISTAKES]
 
 
-def tally(keys: Array, size: int) -> dict[int, int]:
-    """How often each key below `size` occurs."""
-    if size <= 2**16:
-        counts = np.bincount(keys)
-        distinct = np.flatnonzero(counts)
-        counts = counts[distinct]
-    else:
-        distinct, counts = np.unique(keys, return_counts=True)
-    return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
+def content_hash(prints: Array, truth: Array) -> int:
+    """Of the labelled rows and their classes. It adds up, modulo 2**64, in any order."""
+    return int(prints @ np.add(truth, 1, dtype=np.int64).view(np.uint64))
 
 
 def count_scores(job: Job, shard: int, table: pa.Table, truth: Array, scores: Scores) -> Counts:
-    """Count the scored rows of a shard. `truth` is -1 where a row has no label."""
+    """Count the scored rows of a shard. `truth` is -1 where a row has no label.
+
+    Of the `scores`, only the predictions must be there.
+    """
     predicted, known = scores["prediction_0"], len(job.model.classes.values)
     labelled, right = truth >= 0, predicted == truth
-    judged: Any = slice(None) if labelled.all() else labelled
-    count, variants = np.count_nonzero, sum(name.startswith("prediction_") for name in scores)
-    totals: dict[str, Any] = {"scored": len(truth), "labelled": count(labelled)}
-    totals["correct"] = count(right)
-    for name, mask in ((name, scores.get(name)) for name in ("tied", "repeat")):
-        if mask is not None:
-            totals |= {name: count(mask), f"{name}_labelled": count(mask & labelled)}
-            totals[f"{name}_correct"] = count(mask & right)
-    losses = np.log(np.maximum(scores["label_probability"][judged], LEAST_PROBABILITY))
-    totals["loss"] = (losses * -UNIT).astype(np.int64).sum()
-    confidence = scores["confidence"][judged]
-    bins = np.minimum(confidence * BINS, BINS - 1).astype(np.intp)
-    outcomes = np.bincount(bins + BINS * right[judged], minlength=2 * BINS).reshape(2, BINS)
-    sure = np.zeros(BINS, np.int64)
-    np.add.at(sure, bins, (confidence * UNIT).astype(np.int64))
-    lists: dict[str, Any] = {
-        "variant_correct": [count(scores[f"prediction_{at}"] == truth) for at in range(variants)],
-        "top_n": [count(scores["label_rank"] < n) for n in job.spec.top_n],
-        "bin_rows": outcomes.sum(axis=0),
-        "bin_correct": outcomes[1],
-        "bin_confidence": sure,
-    }
+    totals = {"scored": len(truth), "labelled": _count(labelled), "correct": _count(right)}
+    for name in ("tied", "repeat"):
+        if (mask := scores.get(name)) is not None:
+            totals[name] = _count(mask)
+            totals[f"{name}_labelled"] = _count(mask & labelled)
+            totals[f"{name}_correct"] = _count(mask & right)
+    if "fingerprint" in scores:
+        totals["content"] = content_hash(scores["fingerprint"], truth)
+    variants = sum(name.startswith("prediction_") for name in scores)
+    others = (_count(scores[f"prediction_{at}"] == truth) for at in range(1, variants))
+    lists = {"variant_correct": [totals["correct"], *others]}
+    if "confidence" in scores:
+        totals["loss"], bins = _loss_and_bins(truth, scores)
+        lists["bin_rows"], lists["bin_correct"], lists["bin_confidence"] = bins.T.tolist()
+        lists["top_n"] = [_count(scores["label_rank"] < n) for n in job.spec.top_n]
     columns = (table[slice_column(at)] for at in range(len(job.plan.test_layout.slices)))
     return Counts(
-        totals={name: int(value) for name, value in totals.items()},
-        pairs=tally(
-            (truth + np.int64(1)) * known + predicted, (int(truth.max(initial=0)) + 2) * known
-        ),
-        lists={name: list(map(int, values)) for name, values in lists.items()},
+        totals=totals,
+        pairs=_count_pairs(truth, predicted, known),
+        lists=lists,
         slices=[_count_slice(column, labelled, right) for column in columns],
         mistakes=_mistakes(job, shard, table, truth, scores, np.flatnonzero(labelled & ~right)),
     )
+
+
+def _count(mask: Array) -> int:
+    return int(np.count_nonzero(mask))
+
+
+def _loss_and_bins(truth: Array, scores: Scores) -> tuple[int, Array]:
+    from shardscore.jobs.evaluate.count_kernel import bin_confidences
+
+    logs = np.maximum(scores["label_probability"], LEAST_PROBABILITY)
+    np.log(logs, out=logs)  # NumPy does several at once, and a kernel would not.
+    bins = np.zeros((BINS, 3), np.int64)
+    loss = bin_confidences(truth, scores["prediction_0"], scores["confidence"], logs, UNIT, bins)
+    return loss, bins
+
+
+def _count_pairs(truth: Array, predicted: Array, known: int) -> dict[int, int]:
+    size = (int(truth.max(initial=0)) + 2) * known
+    if size <= _MOST_DENSE_PAIRS:
+        counts = np.bincount((truth + 1) * known + predicted)
+        keys = np.flatnonzero(counts)
+        counts = counts[keys]
+    else:
+        keys, counts = np.unique((truth + np.int64(1)) * known + predicted, return_counts=True)
+    return dict(zip(keys.tolist(), counts.tolist(), strict=True))
 
 
 def _count_slice(column: pa.ChunkedArray, labelled: Array, right: Array) -> dict[str, list[int]]:
@@ -132,26 +145,32 @@ def _count_slice(column: pa.ChunkedArray, labelled: Array, right: Array) -> dict
 def _mistakes(
     job: Job, shard: int, table: pa.Table, truth: Array, scores: Scores, wrong: Array
 ) -> list[Mistake]:
-    doubt = -scores["confidence"][wrong]
-    if len(wrong) > MISTAKES:
-        close = doubt <= np.sort(doubt)[MISTAKES - 1]
-        wrong, doubt = wrong[close], doubt[close]
+    confidence = scores.get("confidence")
+    wrong = wrong[:MISTAKES] if confidence is None else wrong[_highest(confidence[wrong])]
     rows = to_numpy(table["row"])
     ids = [table[id_column(at)] for at in range(len(job.plan.test_layout.ids))]
     mistakes = []
-    for at in wrong[np.argsort(doubt, kind="stable")[:MISTAKES]].tolist():
+    for at in wrong.tolist():
         mistake = Mistake(
             row=int(rows[at]),
             shard=shard,
             ids=[str(column[at])[:200] for column in ids],
             truth=int(truth[at]),
             prediction=int(scores["prediction_0"][at]),
-            confidence=float(scores["confidence"][at]),
+            confidence=None if confidence is None else float(confidence[at]),
         )
         if "neighbours" in scores:
             mistake.neighbours = scores["neighbours"][at, :MISTAKE_NEIGHBOURS].tolist()
-            mistake.distances = np.minimum(
-                scores["distances"][at, :MISTAKE_NEIGHBOURS], 1e308
-            ).tolist()
+            distances = scores["distances"][at, :MISTAKE_NEIGHBOURS].tolist()
+            mistake.distances = [min(one, 1e308) for one in distances]  # JSON has no infinity.
         mistakes.append(mistake)
     return mistakes
+
+
+def _highest(values: Array) -> Array:
+    """The places of the MISTAKES highest values, highest first. Of equal ones, the earliest."""
+    places = np.arange(len(values))
+    if len(values) > MISTAKES:
+        least = np.partition(values, -MISTAKES)[-MISTAKES]
+        places = np.concatenate([places[values > least], places[values == least][:MISTAKES]])
+    return places[np.argsort(-values[places], kind="stable")[:MISTAKES]]

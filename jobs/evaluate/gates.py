@@ -1,49 +1,87 @@
 """Quality gates. They count rejected rows as wrong, and fail when there is nothing to judge."""
 
-from typing import Any
-
 from shardscore.errors import DamagedFileError, InputError
 from shardscore.jobs.evaluate.compare import compare
+from shardscore.jobs.evaluate.drift import measure_drift
+from shardscore.jobs.evaluate.requirements import Requirement, parse_requirement
+from shardscore.jobs.evaluate.strict import StrictMeasures
 from shardscore.jobs.job import Job
+from shardscore.jobs.reports.schema import Check, Drift, Gate, Report
+from shardscore.jobs.reports.text import DRIFT_TITLES, counted, printable
 from shardscore.jobs.results.facts import Results
 
 _SIGNIFICANCE = 0.05
+_TRAINING_ROWS = (
+    "Training accuracy passes no gate. Score rows that the model has not seen, or use --folds."
+)
+_TITLES = {"macro_f1": "Macro F1", "f1": "F1", "roc_auc": "ROC-AUC"}
 
 
-def judge(results: Results, correct: int, labelled: int, rejected: int) -> dict[str, Any] | None:
-    """The verdict of the job's gates, or None if it has none."""
-    spec = results.job.spec
-    accuracy = correct / (labelled + rejected) if labelled else None
-    checks = []
+def judge(
+    report: Report, results: Results, measures: StrictMeasures
+) -> tuple[Gate | None, Drift | None]:
+    """The gates' verdict and the drift from the baseline, each None if it was not asked for."""
+    spec, checks, drift = results.job.spec, [], None
     if spec.min_accuracy is not None:
-        checks.append(_minimum(accuracy, spec.min_accuracy, rejected))
+        minimum = Requirement("accuracy", None, spec.min_accuracy)
+        checks.append(_required("min_accuracy", minimum, report, measures))
+    for text in spec.require:
+        checks.append(_required("require", parse_requirement(text), report, measures))
+        checks[-1]["requirement"] = text
     if spec.baseline is not None:
-        checks.append(_baseline(results, spec.baseline, spec.max_drop))
+        try:
+            baseline = Results(Job.find(results.job.store, spec.baseline))
+            if spec.max_drift is None or (report["labelled"] and _has_labels(baseline)):
+                checks.append(_no_drop(report, baseline, results))
+            if spec.max_drift is not None:
+                drift = measure_drift(baseline, results, spec.max_drift)
+                checks.append(_no_drift(drift))
+        except (InputError, DamagedFileError) as error:
+            checks.append(_failed("baseline", f"Cannot compare with the baseline. {error}"))
+            checks[-1]["baseline"] = spec.baseline
     if not checks:
-        return None
-    return {
-        "passed": all(check["passed"] for check in checks),
-        "accuracy": accuracy,
-        "checks": checks,
-    }
+        return None, None
+    passed = all(check["passed"] for check in checks)
+    return {"passed": passed, "accuracy": measures.accuracy, "checks": checks}, drift
 
 
-def _minimum(accuracy: float | None, least: float, rejected: int) -> dict[str, Any]:
-    passed = accuracy is not None and accuracy >= least
-    message = "There are no labelled rows to judge."
-    if accuracy is not None:
-        counted = f", with {rejected:,} rejected rows as wrong," if rejected else ""
-        verb = "meets" if passed else "is under"
-        message = f"Accuracy {accuracy:.2%}{counted} {verb} the minimum of {least:.2%}."
-    return {"name": "min_accuracy", "passed": passed, "message": message}
+def _failed(name: str, message: str) -> Check:
+    return {"name": name, "passed": False, "message": message}
 
 
-def _baseline(results: Results, baseline: str, max_drop: float) -> dict[str, Any]:
-    check = {"name": "baseline", "baseline": baseline}
-    try:
-        comparison = compare(Results(Job.find(results.job.store, baseline)), results)
-    except (InputError, DamagedFileError) as error:
-        return check | {"passed": False, "message": f"Cannot compare with the baseline. {error}"}
+def _has_labels(results: Results) -> bool:
+    return results.job.require_success().accuracy is not None
+
+
+def _required(
+    name: str, requirement: Requirement, report: Report, measures: StrictMeasures
+) -> Check:
+    measure, label, bound = requirement
+    title = _TITLES.get(measure, measure.replace("_", " ").capitalize())
+    title += "" if label is None else f" of {printable(label)}"
+    if not report["labelled"]:
+        return _failed(name, "There are no labelled rows to judge.")
+    if report.get("test_is_training"):
+        return _failed(name, _TRAINING_ROWS)
+    if (value := measures.value(requirement)) is None:
+        return _failed(name, f"{title} is undefined for these rows, so it cannot be judged.")
+    if requirement.is_upper_bound:
+        passed, miss, limit = value <= bound, "is over", "maximum"
+    else:
+        passed, miss, limit = value >= bound, "is under", "minimum"
+    form = ".4f" if requirement.needs_scores else ".2%"
+    rejected = report["rows"]["rejected"]
+    aside = f", with {counted(rejected, 'rejected row')} as wrong," if rejected else ""
+    verb = "meets" if passed else miss
+    message = f"{title} {value:{form}}{aside} {verb} the {limit} of {bound:{form}}."
+    return {"name": name, "passed": passed, "message": message, "value": value}
+
+
+def _no_drop(report: Report, baseline: Results, results: Results) -> Check:
+    if report.get("test_is_training"):
+        return _failed("baseline", _TRAINING_ROWS)
+    max_drop = results.job.spec.max_drop
+    comparison = compare(baseline, results)
     # If only some rows pair, a drop can hide in the others: test both ways, at half the level each.
     tests = [comparison, *filter(None, [comparison.get("all_rows")])]
     drops = [
@@ -56,8 +94,31 @@ def _baseline(results: Results, baseline: str, max_drop: float) -> dict[str, Any
     if max_drop:
         verdict += f" of over {100 * max_drop:g} points"
     message = (
-        f"{100 * test['difference']:+.2f} points against job {baseline}: {verdict} "
+        f"{100 * test['difference']:+.2f} points against job {baseline.job.id}: {verdict} "
         f"({test['test']}, one-sided p = {test['p_value_drop']:.2g})."
     )
-    figures = {name: test[name] for name in ("test", "difference", "interval", "p_value_drop")}
-    return check | {"passed": not drops, "message": message, **figures}
+    return {
+        "name": "baseline",
+        "baseline": baseline.job.id,
+        "passed": not drops,
+        "message": message,
+        "test": test["test"],
+        "difference": test["difference"],
+        "interval": test["interval"],
+        "p_value_drop": test["p_value_drop"],
+    }
+
+
+def _no_drift(drift: Drift) -> Check:
+    baseline, limit, measures = drift["baseline"], drift["limit"], drift["measures"]
+    if not measures:
+        return _failed("drift", f"Job {baseline} has no predictions to compare with this job's.")
+    moved = [
+        f"{DRIFT_TITLES[name]} by {shift['distance']:.2f}"
+        for name, shift in measures.items()
+        if shift["tripped"]
+    ]
+    message = f"No significant drift of over {limit:g} from job {baseline}."
+    if moved:
+        message = f"Drift of over {limit:g} from job {baseline}: {', '.join(moved)}."
+    return {"name": "drift", "baseline": baseline, "passed": not moved, "message": message}

@@ -1,21 +1,27 @@
 """Putting report.json together from what the reducer has added up."""
 
+import math
 import time
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import cast
 
 import msgspec
 import numpy as np
 
 from shardscore.jobs.evaluate.counts import Counts, Mistake
+from shardscore.jobs.evaluate.curves import add_scores
 from shardscore.jobs.evaluate.gates import judge
 from shardscore.jobs.evaluate.metrics import metrics
+from shardscore.jobs.evaluate.overlap import is_tested_on_training
+from shardscore.jobs.evaluate.ranking import Ranking
+from shardscore.jobs.evaluate.strict import StrictMeasures
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.stored import TrainingRows
 from shardscore.jobs.manifest import InputAccount, ValueRange
+from shardscore.jobs.reports import schema
 from shardscore.jobs.results.facts import Results
 from shardscore.jobs.results.samples import differ_in_scale, widest_range
 from shardscore.jobs.results.shard_result import ShardResult, Worker
@@ -30,33 +36,46 @@ class Totals:
 
     started: float
     counts: Counts = field(default_factory=Counts)
+    ranking: Ranking = field(default_factory=Ranking)
     spans: dict[Worker, list[tuple[float, float]]] = field(default_factory=dict)
     value_ranges: list[ValueRange | None] = field(default_factory=list)
 
     def add(self, result: ShardResult) -> None:
         summary = result.summary
         self.counts.add(summary.counts)
+        add_scores(self.ranking, result)
         self.spans.setdefault(summary.worker, []).append((summary.started, summary.finished))
         self.value_ranges.append(summary.rows.value_range)
 
 
-def assemble_report(results: Results, totals: Totals) -> dict[str, Any]:
+def assemble_report(results: Results, totals: Totals) -> schema.Report:
     job, counts, account = results.job, totals.counts, results.job.account()
     assert account
-    rejected, spec = sum(counts.reasons.values()), job.spec
-    rows = {"total": account.rows, "scored": counts.totals["scored"], "rejected": rejected}
-    report: dict[str, Any] = {"job_id": job.id, "model": spec.model, "rows": rows}
-    report |= {"name": spec.name, "tags": spec.tags} | metrics(results, counts)
-    report["gate"] = judge(results, counts.totals["correct"], counts.totals["labelled"], rejected)
-    training = TrainingRows(job)
-    report["mistakes"] = [_mistake(results, training, mistake) for mistake in counts.mistakes]
-    report["value_ranges"] = _differing_ranges(job, totals)
-    report |= job.setup.findings | kind_of(spec).report(job)
-    return report | _provenance(results, account) | _work(job, account, totals)
+    spec, training = job.spec, TrainingRows(job)
+    rejected = sum(counts.reasons.values())
+    entries = {
+        "job_id": job.id,
+        "model": spec.model,
+        "rows": {"total": account.rows, "scored": counts.totals["scored"], "rejected": rejected},
+        "name": spec.name,
+        "tags": spec.tags,
+        **metrics(results, counts, totals.ranking),
+        "test_is_training": is_tested_on_training(job, counts),
+        "mistakes": [_mistake(results, training, mistake) for mistake in counts.mistakes],
+        "value_ranges": _differing_ranges(job, totals),
+        **_provenance(results, account),
+        **_work(job, account, totals),
+    }
+    report = cast(schema.Report, entries | job.setup.findings | kind_of(spec).report(job))
+    measures = StrictMeasures(report, results, counts, totals.ranking)
+    report["gate"], report["drift"] = judge(report, results, measures)
+    report["timings"] = _timings(job, account, totals)  # Last, since gates take time too.
+    return report
 
 
-def _mistake(results: Results, training: TrainingRows, mistake: Mistake) -> dict[str, Any]:
-    classes, neighbours = results.classes, []
+def _mistake(results: Results, training: TrainingRows, mistake: Mistake) -> schema.MistakenRow:
+    classes = results.classes
+    neighbours: list[schema.Neighbour] = []
     if mistake.neighbours:
         rows = training.row_numbers(np.array(mistake.neighbours))
         ids = training.ids(rows)
@@ -88,28 +107,26 @@ def _differing_ranges(job: Job, totals: Totals) -> dict[str, list[float]] | None
     return None
 
 
-def _read_as(layout: Layout) -> dict[str, Any]:
+def _data_set(layout: Layout, rows: int, content_hash: str) -> schema.DataSet:
     return {
         "features": layout.width,
         "feature_columns": [name for name, _ in layout.features if name],
         "label": layout.label,
         "ids": layout.ids,
         "left_out": layout.left_out,
+        "rows": rows,
+        "hash": content_hash,
     }
 
 
-def _provenance(results: Results, account: InputAccount) -> dict[str, Any]:
-    """What was read, and what it takes to repeat the job."""
+def _provenance(results: Results, account: InputAccount) -> schema.Provenance:
     job, model, train = results.job, results.job.model, None
     if model.training:
-        train = _read_as(model.layout) | {
-            "rows": model.training.count,
-            "validation_rows": model.validation.count if model.validation else 0,
-            "dropped_rows": model.dropped_rows,
-            "hash": model.training.features.hash,
-            "labels_hash": model.training.labels.hash,
-        }
-    test = _read_as(account.layout) | {"rows": account.rows, "hash": results.facts.hash}
+        train = _data_set(model.layout, model.training.count, model.training.features.hash)
+        train["validation_rows"] = model.validation.count if model.validation else 0
+        train["dropped_rows"] = model.dropped_rows
+        train["labels_hash"] = model.training.labels.hash
+    test = _data_set(account.layout, account.rows, results.facts.hash)
     return {
         "inputs": {"train": train, "test": test},
         "options": msgspec.to_builtins(job.spec) | {"scale": job.spec.scaling},
@@ -118,22 +135,31 @@ def _provenance(results: Results, account: InputAccount) -> dict[str, Any]:
     }
 
 
-def _work(job: Job, account: InputAccount, totals: Totals) -> dict[str, Any]:
-    now, began, stride = time.time(), job.plan.started, -(-account.shards // _TIMELINE_SPANS)
-    workers, timeline, seen = [], [], defaultdict[str, int](int)
+def _work(job: Job, account: InputAccount, totals: Totals) -> schema.Work:
+    began, shards_in_span = job.plan.started, math.ceil(account.shards / _TIMELINE_SPANS)
+    workers: list[schema.WorkerShare] = []
+    timeline: list[schema.Span] = []
+    seen = Counter[str]()
     for worker, times in sorted(totals.spans.items(), key=lambda item: item[0].name):
         seen[worker.name] += 1  # A process that resumes a job may use another device.
         name = worker.name if seen[worker.name] == 1 else f"{worker.name}+{seen[worker.name]}"
-        workers.append(msgspec.structs.asdict(worker) | {"name": name, "shards": len(times)})
+        workers.append(
+            {"name": name, "device": worker.device, "engine": worker.engine, "shards": len(times)}
+        )
         times.sort()
-        for part in (times[at : at + stride] for at in range(0, len(times), stride)):
-            start, end = (round(moment - began, 4) for moment in (part[0][0], part[-1][1]))
-            timeline.append({"worker": name, "start": start, "end": end, "shards": len(part)})
+        for first in range(0, len(times), shards_in_span):
+            span = times[first : first + shards_in_span]
+            start, end = round(span[0][0] - began, 4), round(span[-1][1] - began, 4)
+            timeline.append({"worker": name, "start": start, "end": end, "shards": len(span)})
+    return {"timings": {}, "workers": workers, "timeline": timeline}
+
+
+def _timings(job: Job, account: InputAccount, totals: Totals) -> dict[str, float]:
+    now, began = time.time(), job.plan.started
     moments = [moment for times in totals.spans.values() for span in times for moment in span]
-    timings = {
+    return {
         "submit_seconds": account.finished - began,
         "score_seconds": max(moments) - min(moments),
         "reduce_seconds": now - totals.started,
         "total_seconds": now - began,
     }
-    return {"timings": timings, "workers": workers, "timeline": timeline}

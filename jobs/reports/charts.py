@@ -8,7 +8,7 @@ from markupsafe import Markup
 from shardscore.jobs.reports.text import printable
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#ca8a04", "#0891b2", "#db2777", "#475569")
-BAD = "#dc2626"
+BAD, GREY = "#dc2626", "#94a3b8"
 
 Point = tuple[float, float]
 _WIDTH, _HEIGHT, _TOP, _RIGHT, _BOTTOM = 400, 260, 10, 16, 40
@@ -38,6 +38,13 @@ class Axis:
 
     def share(self, value: float) -> float:
         return (value - self.low) / ((self.high - self.low) or 1)
+
+
+def percent_axis(title: str, shares: Iterable[float]) -> Axis:
+    def show(share: float) -> str:
+        return f"{100 * share:.4g}%" if -1e-9 <= share <= 1 + 1e-9 else ""
+
+    return Axis(title, shares, show=show)
 
 
 class Chart:

@@ -8,102 +8,90 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet as pq
+import msgspec
 
-from shardscore.errors import InputError, ShardscoreError
-from shardscore.jobs.job import PREDICTIONS, REJECTED, REPORT, Job
+from shardscore.errors import ShardscoreError
+from shardscore.jobs.job import REJECTED, REPORT, Job
 from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.reports.destination import (
+    CSV_OUTPUTS,
+    OUTPUTS,
+    PAGE,
+    Folder,
+    check_out,
+    inputs_among,
+    staged,
+)
 from shardscore.jobs.reports.page import history_page, report_page, stored_page
-from shardscore.jobs.results.outputs import LIST_COLUMNS
-from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
+from shardscore.jobs.reports.schema import Report, report_of
 from shardscore.storage.store import Store
 
 log = logging.getLogger(__name__)
 
-_FORMULA = r"^(\s*[=@]|[\t\r]|\s*[-+])"
-_NUMBER = r"^[-+]?[0-9]+\.?[0-9]*$"
-
 
 @contextmanager
-def writing_in(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    if "://" in os.fspath(folder):
-        raise InputError(
-            "--out must be a local folder. The store keeps its own copy of the outputs."
-        )
-    try:
-        Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
-        yield Path(folder).expanduser()
-    except OSError as error:
-        raise InputError(
-            f"Cannot write in {folder}: {error.strerror}. Choose another --out."
-        ) from None
+def writing_in(out: Folder) -> Iterator[Path]:
+    check_out(out, {}, names=[])
+    (folder := Path(out).expanduser()).mkdir(parents=True, exist_ok=True)
+    yield folder
 
 
-def export(
-    job: Job, report: dict[str, Any], out: str | os.PathLike[str], *, csv: bool, tensorboard: bool
-) -> Path:
-    with writing_in(out) as folder:
-        for name in (PREDICTIONS, REJECTED, REPORT):
-            with suppress(shutil.SameFileError):
-                shutil.copyfile(job.output(name), folder / name)
-        (folder / "report.html").write_text(stored_page(job, report), "utf-8")
-        further = kind_of(job.spec).exports(job)
+def export(job: Job, report: Report, out: Folder, *, csv: bool, tensorboard: bool) -> Path:
+    kind, options = kind_of(job.spec), msgspec.structs.asdict(job.plan.setup.spec)
+    stored, further = (kind.output, REJECTED, REPORT), kind.exports(job)
+    csv_name = str(Path(kind.output).with_suffix(".csv"))
+    names = [*stored, PAGE, *further, *([csv_name] if csv else [])]
+    check_out(out, options, tensorboard=tensorboard, names=names)
+    folder = Path(out).expanduser()
+    others = [folder / name for name in OUTPUTS + CSV_OUTPUTS if name not in names]
+    others = [path for path in others if path.is_file()]
+    earlier_job = _job_of_report(folder)
+    if earlier_job == job.id:
+        others = []
+    # An earlier job's files must not pass for this one's, but they may be the only copies.
+    inputs = inputs_among(others, options)
+    stale = [path for path in others if earlier_job and path not in inputs]
+    with staged(folder, {path.name: f"{path.name}.old" for path in stale}) as stage:
+        for name in stored:
+            shutil.copyfile(job.output(name), stage / name)
+        (stage / PAGE).write_text(stored_page(job, report), "utf-8")
         for name, write in further.items():
-            with open(folder / name, "wb") as file:
+            with open(stage / name, "wb") as file:
                 write(file)
         if csv:
-            _write_csv(folder / PREDICTIONS, folder / "predictions.csv", report["classes"])
-        for name, written in (("model.npz", "model.npz" in further), ("predictions.csv", csv)):
-            if not written and (folder / name).exists():
-                log.warning("%s is not from this job.", folder / name)
-        if tensorboard:
-            _write_tensorboard(report.get("training", {}), folder / "tensorboard" / job.id)
+            from shardscore.jobs.reports.spreadsheet import write_csv
+
+            write_csv(stage / kind.output, stage / csv_name, report["classes"])
+        if tensorboard and not os.path.exists(folder / "tensorboard" / job.id):
+            _write_tensorboard(report.get("training", {}), stage / "tensorboard" / job.id)
+    for path in others:
+        moved = f" It is now {path.name}.old." if path in stale else ""
+        log.warning("%s is not from this job.%s", path, moved)
     return folder
+
+
+class _AnyReport(msgspec.Struct):
+    job_id: str
+
+
+def _job_of_report(folder: Path) -> str | None:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((folder / REPORT).read_bytes(), type=_AnyReport).job_id
+    return None
 
 
 def export_history(store: Store, name: str, rows: list[dict[str, Any]], out: str) -> Path:
     """Write history.html, and beside it the report of each run that is still stored."""
-    linked = set()
-    with writing_in(out) as folder:
+    check_out(out, {}, names=["history.html"])
+    folder, linked = Path(out).expanduser(), set()
+    with staged(folder) as stage:
         for job in (Job(store, row["job_id"]) for row in rows if row["state"] == "succeeded"):
             with suppress(ShardscoreError):
-                if not (page := folder / f"{job.id}.html").exists():
-                    page.write_text(report_page(job, job.report()), "utf-8")
+                if not (folder / (page := f"{job.id}.html")).exists():
+                    (stage / page).write_text(report_page(job, report_of(job)), "utf-8")
                 linked.add(job.id)
-        (folder / "history.html").write_text(history_page(name, rows, linked), "utf-8")
+        (stage / "history.html").write_text(history_page(name, rows, linked), "utf-8")
     return folder / "history.html"
-
-
-def _inert(column: pa.Array) -> pa.Array:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    risky = pc.and_not(*(pc.match_substring_regex(column, form) for form in (_FORMULA, _NUMBER)))
-    return pc.if_else(risky, pc.utf8_replace_slice(column, 0, 0, "'"), column)
-
-
-def _flat(table: pa.Table, classes: list[Any]) -> pa.Table:
-    names, columns = [], []
-    for name, column in zip(table.column_names, map(single_chunk, table.columns), strict=True):
-        if name in LIST_COLUMNS:
-            cells = to_numpy(column.flatten()).reshape(-1, column.type.list_size)
-            suffixes = classes if name == "probabilities" else range(1, cells.shape[1] + 1)
-            names += [f"{name}_{suffix}" for suffix in suffixes[: cells.shape[1]]]
-            columns += [to_arrow(values) for values in cells.T]
-            continue
-        if pa.types.is_nested(column.type) or "binary" in str(column.type):
-            column = texts([None if cell is None else str(cell) for cell in column.to_pylist()])
-        names.append(name)
-        columns.append(_inert(column) if column.type == pa.string() else column)
-    return pa.table(columns, _inert(texts(names)).to_pylist())
-
-
-def _write_csv(source: Path, target: Path, classes: list[Any]) -> None:
-    with pq.ParquetFile(source) as reader, open(target, "wb") as file:
-        for group in range(reader.num_row_groups):
-            options = pa.csv.WriteOptions(include_header=group == 0)
-            pa.csv.write_csv(_flat(reader.read_row_group(group), classes), file, options)
 
 
 def _write_tensorboard(training: dict[str, Any], folder: Path) -> None:
@@ -113,11 +101,8 @@ def _write_tensorboard(training: dict[str, Any], folder: Path) -> None:
     if not steps:
         log.warning("Only a job that trained softmax has TensorBoard logs.")
         return
-    try:
-        from tensorboard.summary import Writer
-    except ImportError:
-        raise InputError("--tensorboard needs its extra: pip install '.[tensorboard]'.") from None
-    shutil.rmtree(folder, ignore_errors=True)
+    from tensorboard.summary import Writer
+
     writer = Writer(str(folder))
     for step, figures in enumerate(steps, 1):
         for name in figures.keys() - {"epoch"}:

@@ -1,6 +1,5 @@
 """The HTML pages: a job's report and a schedule's history. Each is one file with no scripts."""
 
-import copy
 import shlex
 from contextlib import suppress
 from functools import cache
@@ -8,15 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import pyarrow.parquet as pq
 
 from shardscore.errors import DamagedFileError, StoreError
-from shardscore.jobs.job import Job
+from shardscore.jobs.job import NEIGHBOURS, Job
+from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.reports import plots, text
-from shardscore.jobs.reports.pictures import Rows, heat_map
-from shardscore.jobs.reports.summary import summarise
-from shardscore.jobs.spec import JobSpec, flag
+from shardscore.jobs.reports.heat_map import heat_map
+from shardscore.jobs.reports.history_plots import history_charts
+from shardscore.jobs.reports.pictures import Illustrator
+from shardscore.jobs.reports.schema import Report
+from shardscore.jobs.reports.summary import data_name, summarise
+from shardscore.jobs.reports.tables import Table, row_name, suspects_table
+from shardscore.jobs.spec import UNSPLIT_OPTIONS, JobSpec, flag
 
 _MOST_TABLE_CLASSES = 20
+_MOST_CHARTED_RUNS = 1000
+_PREVIEW_ROWS, _PREVIEW_NEIGHBOURS = 20, 5
 
 
 @cache
@@ -31,8 +38,11 @@ def _templates() -> jinja2.Environment:
         "percent": text.percent,
         "interval": text.interval,
         "short": text.printable,
+        "tag_list": text.tag_list,
+        "thousands": "{:,}".format,
+        "worst_first": _worst_first,
+        "row_name": row_name,
     }
-    templates.filters |= {"thousands": "{:,}".format, "worst_first": _worst_first}
     return templates
 
 
@@ -42,39 +52,79 @@ def _worst_first(entries: list[dict[str, Any]], measure: str) -> list[dict[str, 
 
 def _command(spec: JobSpec) -> str:
     """The command line that repeats a job."""
-    words, defaults = ["shardscore", "run"], JobSpec()
+    kind, defaults = kind_of(spec), JobSpec()
+    words = ["shardscore", getattr(kind, "command", "run")]
     for name in JobSpec.__struct_fields__:
-        if (value := getattr(spec, name)) != getattr(defaults, name):
-            joined = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-            words += [flag(name)] if value is True else [flag(name), joined]
+        value = getattr(spec, name)
+        if value == getattr(defaults, name) or (name == "model" and not kind.trains):
+            continue
+        if name == getattr(kind, "argument", None):
+            words.insert(2, value)
+        elif value is True:
+            words.append(flag(name))
+        elif name in UNSPLIT_OPTIONS:
+            words += [word for entry in value for word in (flag(name), entry)]
+        else:
+            values = value if isinstance(value, tuple) else [value]
+            words += [flag(name), ",".join(map(str, values))]
     return shlex.join(words)
 
 
-def report_page(job: Job, report: dict[str, Any]) -> str:
-    mistakes, charts = copy.deepcopy(report["mistakes"]), list(plots.report_charts(report))
-    grid = []
-    with suppress(DamagedFileError, FileNotFoundError):  # The figures stand without the rows.
-        rows = Rows(job)
-        rows.illustrate(mistakes)
-        grid, charts = rows.grid(), [*filter(None, [rows.scatter()]), *charts]
-    many = report["confusion"] and len(report["classes"]) > _MOST_TABLE_CLASSES
-    return (
-        _templates()
-        .get_template("report.html")
-        .render(
-            report=report,
-            summary=summarise(report),
-            charts=charts,
-            timeline=plots.timeline(report),
-            heat_map=heat_map(report["confusion"]) if many else None,
-            mistakes=mistakes,
-            grid=grid,
-            command=_command(job.plan.setup.spec),
+def _heading(report: Report) -> str:
+    """The job's name, and the data that it scored and learned from."""
+    train, test = data_name(report, "train"), data_name(report, "test")
+    data = f"{test} against {train}" if train and test else test or train
+    return " · ".join(filter(None, [text.printable(report.get("name") or ""), data]))
+
+
+def _first_neighbours(job: Job) -> Table:
+    with pq.ParquetFile(job.output(NEIGHBOURS)) as file:
+        found: list[Any] = next(
+            (batch.to_pylist() for batch in file.iter_batches(_PREVIEW_ROWS)), []
         )
+    count, rows = min(job.spec.k[0], _PREVIEW_NEIGHBOURS), []
+    for entry in found:
+        own_ids = {name: entry[name] for name in job.plan.test_layout.ids if name in entry}
+        id_lists = {name: entry[name] for name in entry if name.startswith("neighbours_")}
+        rows.append([row_name(entry["row"], own_ids)])
+        for at in range(count):
+            name = row_name(entry["neighbours"][at], {n: ids[at] for n, ids in id_lists.items()})
+            rows[-1].append(f"{name} at {entry['distances'][at]:.4g}")
+    header = ["row", *(f"neighbour {at + 1}" for at in range(count))]
+    return Table(f"The first rows of {NEIGHBOURS}", [header, *rows])
+
+
+def report_page(job: Job, report: Report) -> str:
+    summary, charts = summarise(report), list(plots.report_charts(report))
+    tables, drawn = list(summary.tables), dict[str, Any]()
+    if suspects := report.get("suspects"):
+        tables[-1] = suspects_table(suspects)  # The summary has only the first few.
+    with suppress(DamagedFileError, FileNotFoundError):  # The figures stand without the rows.
+        if kind_of(job.spec).output == NEIGHBOURS:
+            tables.append(_first_neighbours(job))
+        else:
+            illustrator = Illustrator(job)
+            drawn["grid"] = illustrator.grid()
+            drawn["test_pictures"] = illustrator.test_pictures(report["mistakes"])
+            drawn["training_pictures"] = illustrator.training_pictures(report)
+            charts = [*filter(None, [illustrator.scatter()]), *charts]
+    if report["confusion"] and len(report["classes"]) > _MOST_TABLE_CLASSES:
+        drawn["heat_map"] = heat_map(report["confusion"], report["classes"])
+    if sum(worker["shards"] for worker in report["workers"]) > 1:
+        drawn["timeline"] = plots.timeline(report)
+    return _render(
+        "report.html",
+        report=report,
+        heading=_heading(report),
+        summary=summary,
+        tables=tables,
+        charts=charts,
+        command=_command(job.plan.setup.spec),
+        **{"test_pictures": {}, "training_pictures": {}} | drawn,
     )
 
 
-def stored_page(job: Job, report: dict[str, Any]) -> str:
+def stored_page(job: Job, report: Report) -> str:
     """Draw the report, and leave a copy beside the job's other outputs."""
     page = report_page(job, report)
     with suppress(StoreError):  # A reader need not be allowed to write.
@@ -84,9 +134,9 @@ def stored_page(job: Job, report: dict[str, Any]) -> str:
 
 def history_page(name: str, rows: list[dict[str, Any]], linked: set[str]) -> str:
     """`linked` are the jobs whose reports lie beside the page, as JOB.html."""
-    chart = plots.accuracy_over_time(rows[-1000:])
-    return (
-        _templates()
-        .get_template("history.html")
-        .render(name=name, rows=rows, chart=chart, linked=linked)
-    )
+    charts = list(history_charts(rows[-_MOST_CHARTED_RUNS:]))
+    return _render("history.html", name=name, rows=rows, charts=charts, linked=linked)
+
+
+def _render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(**values)

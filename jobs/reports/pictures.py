@@ -10,8 +10,10 @@ from PIL import Image
 
 from shardscore.array_type import Array
 from shardscore.jobs.job import Job
+from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.stored import TrainingRows, load_rows
 from shardscore.jobs.reports.charts import BAD, Axis, Chart
+from shardscore.jobs.reports.schema import MistakenRow, Report
 from shardscore.jobs.results.facts import Results
 from shardscore.jobs.results.samples import PICTURES, POINTS, drawable_shape, thinned
 from shardscore.jobs.results.shard_result import prediction_column, read_result
@@ -26,24 +28,16 @@ def png(image: Image.Image) -> str:
     return "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
 
 
-def heat_map(confusion: list[list[int]]) -> str:
-    """Each row's shares, shrunk by taking maxima so that one bad pair stays visible."""
-    counts = np.array(confusion, np.float32)
-    shares = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
-    starts = np.arange(0, len(shares), -(-len(shares) // 250))
-    shares = np.maximum.reduceat(np.maximum.reduceat(shares, starts), starts, axis=1)
-    ink = np.where(np.eye(len(shares))[..., None], (37, 99, 235), (220, 38, 38))
-    return png(Image.fromarray((255 + shares[..., None] * (ink - 255)).astype(np.uint8)))
-
-
-class Rows:
-    """The rows that a job's results kept for the page, and the training rows near them."""
+class Illustrator:
+    """Draws the rows that a job's results kept for the page, and the training rows near them."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._results = job, Results(job)
         self._result = lru_cache(maxsize=2)(partial(read_result, job))
         self._layout = job.plan.setup.model.layout
-        self._shape = drawable_shape(job.plan.test_layout, self._layout)
+        self._shape = None
+        if getattr(kind_of(job.spec), "reads_features", True):
+            self._shape = drawable_shape(job.plan.test_layout, self._layout)
         self._is_picture = self._shape not in (None, (2,)) and self._shows_pictures()
         self._training = self._labels = None
         stored = job.model.training
@@ -71,22 +65,27 @@ class Rows:
         pixels = (pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))
         return png(Image.fromarray(pixels.astype(np.uint8)))
 
-    def illustrate(self, mistakes: list[dict[str, Any]]) -> None:
-        """Add a `picture` to each mistake and to each of its neighbours."""
-        if not self._is_picture or self._shape is None:
-            return
-        positions = TrainingRows(self._job).positions
-        for mistake in sorted(mistakes, key=lambda entry: entry["shard"]):
-            samples = self._result(mistake["shard"]).summary.rows.samples
-            if samples and mistake["row"] in samples.rows:
-                place = samples.rows.index(mistake["row"])
-                mistake["picture"] = self._picture(samples.values()[place])
-            if self._training is None:
-                continue
-            for neighbour in mistake["neighbours"]:
-                row = neighbour["row"]
-                place = row if positions is None else np.searchsorted(positions, row)
-                neighbour["picture"] = self._picture(thinned(self._training[place], self._shape)[0])
+    def test_pictures(self, mistakes: list[MistakenRow]) -> dict[int, str]:
+        """By row number."""
+        pictures = {}
+        for mistake in sorted(mistakes if self._is_picture else (), key=lambda one: one["shard"]):
+            samples, row = self._result(mistake["shard"]).summary.rows.samples, mistake["row"]
+            if samples and row in samples.rows:
+                pictures[row] = self._picture(samples.values()[samples.rows.index(row)])
+        return pictures
+
+    def training_pictures(self, report: Report) -> dict[int, str]:
+        """Of the mistakes' neighbours and the first rows that may be mislabelled, by row number."""
+        if not self._is_picture or self._shape is None or self._training is None:
+            return {}
+        rows = {near["row"] for mistake in report["mistakes"] for near in mistake["neighbours"]}
+        rows |= {suspect["row"] for suspect in report.get("suspects", [])[:PICTURES]}
+        positions, pictures = TrainingRows(self._job).positions, {}
+        for row in rows:
+            place = row if positions is None else int(np.searchsorted(positions, row))
+            if positions is None or row in positions[place : place + 1]:
+                pictures[row] = self._picture(thinned(self._training[place], self._shape)[0])
+        return pictures
 
     def _scored(self, most: int) -> list[tuple[Array, int, int]]:
         """The values, true class and predicted class of rows from across the test set."""

@@ -1,49 +1,89 @@
-"""The charts that can be drawn from a report or a history alone."""
+"""The charts that can be drawn from a report alone."""
 
 import math
-from collections.abc import Iterator
-from datetime import UTC, datetime
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
-from shardscore.jobs.reports.charts import BAD, COLOURS, Axis, Chart
+from shardscore.jobs.reports.charts import COLOURS, GREY, Axis, Chart, Point, percent_axis
+from shardscore.jobs.reports.schema import Calibration, Curves, Report, Settings
 
-Report = dict[str, Any]
 _MOST_WORKERS = 40
 
 
-def _percent(share: float) -> str:
-    return f"{100 * share:.4g}%" if -1e-9 <= share <= 1 + 1e-9 else ""
-
-
 def report_charts(report: Report) -> Iterator[Chart]:
-    if report["accuracy"] is not None and len({v.get("k") for v in report["variants"]}) > 1:
+    labelled = report["accuracy"] is not None
+    if curves := report.get("curves"):
+        yield _roc(curves, f"ROC curve (area {report['roc_auc']:.4f})")
+        yield _precision(
+            curves, f"Precision and recall (average {report['average_precision']:.4f})"
+        )
+    if labelled and len({variant.get("k") for variant in report["variants"]}) > 1:
         yield _accuracy_against_k(report["variants"])
+    if (folds := report.get("folds")) and folds["accuracies"] and folds["mean"] is not None:
+        yield _fold_accuracies(folds["accuracies"], folds["mean"])
     training = report.get("training", {})
     if epochs := training.get("epochs"):
         for measure in ("loss", "accuracy"):
-            curves = {
+            lines = {
                 name: [(epoch["epoch"], epoch[key]) for epoch in epochs]
                 for name, key in (("training", measure), ("held out", f"validation_{measure}"))
                 if key in epochs[0]
             }
-            yield _curves(f"{measure.capitalize()} for each epoch", "epoch", measure, curves)
+            yield _lines(f"{measure.capitalize()} for each epoch", "epoch", measure, lines)
     if values := training.get("iterations"):
-        curves = {"training": list(enumerate(values))}
-        yield _curves("Objective for each iteration", "iteration", "objective", curves)
-    if report["accuracy"] is not None:
+        lines = {"training": list(enumerate(values))}
+        yield _lines("Objective for each iteration", "iteration", "objective", lines)
+    if labelled and report["calibration"]:
         yield _calibration(report["calibration"])
 
 
-def _curves(title: str, x: str, y: str, curves: dict[str, list[Any]]) -> Chart:
-    xs, ys = zip(*(point for points in curves.values() for point in points), strict=True)
-    across = Axis(x, xs, show=lambda value: f"{value:g}" if value % 1 == 0 else "")
-    chart = Chart(title, across, Axis(y, ys, show=_percent) if y == "accuracy" else Axis(y, ys))
-    for name, points in curves.items():
+def _whole_axis(title: str, values: Iterable[float]) -> Axis:
+    return Axis(title, values, show=lambda value: f"{value:g}" if value % 1 == 0 else "")
+
+
+def _lines(title: str, x: str, y: str, lines: dict[str, list[Point]]) -> Chart:
+    xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
+    chart = Chart(
+        title, _whole_axis(x, xs), percent_axis(y, ys) if y == "accuracy" else Axis(y, ys)
+    )
+    for name, points in lines.items():
         chart.series(name, points)
     return chart
 
 
-def _accuracy_against_k(variants: list[Report]) -> Chart:
+def _unit_square(title: str, x: str, y: str) -> Chart:
+    return Chart(title, percent_axis(x, (0, 1)), percent_axis(y, (0, 1)))
+
+
+def _roc(curves: Curves, title: str) -> Chart:
+    chart = _unit_square(title, "false positive rate", f"recall of {curves['positive']}")
+    chart.line([(0, 0), (1, 1)], GREY, width=1)
+    points = zip(curves["false_positive_rate"], curves["recall"], strict=True)
+    chart.line([(0, 0), *points], COLOURS[0])
+    return chart
+
+
+def _precision(curves: Curves, title: str) -> Chart:
+    """Drawn in steps, whose area is the average precision. The grey line is for guessing."""
+    chart = _unit_square(title, f"recall of {curves['positive']}", "precision")
+    recalls, precisions = curves["recall"], curves["precision"]
+    chart.line([(0, precisions[-1]), (1, precisions[-1])], GREY, width=1)
+    steps = zip(pairwise([0, *recalls]), precisions, strict=True)
+    chart.line([(end, precision) for ends, precision in steps for end in ends], COLOURS[0])
+    return chart
+
+
+def _fold_accuracies(accuracies: list[float], mean: float) -> Chart:
+    across = _whole_axis("fold", (-0.4, len(accuracies) - 0.6))
+    title = "Accuracy in each fold, and the mean"
+    chart = Chart(title, across, percent_axis("accuracy", accuracies))
+    chart.line([(across.low, mean), (across.high, mean)], GREY, width=1.5)
+    for point in enumerate(accuracies):
+        chart.dot(point, COLOURS[0], 4)
+    return chart
+
+
+def _accuracy_against_k(variants: list[Settings]) -> Chart:
     ks = sorted({variant["k"] for variant in variants})
     place = math.log if ks[-1] > 15 * ks[0] else float
     names: dict[float, int] = {}
@@ -53,7 +93,7 @@ def _accuracy_against_k(variants: list[Report]) -> Chart:
     across = Axis("k", map(place, ks), show=lambda at: str(names[at]), ticks=list(names))
     bounds = (bound for variant in variants for bound in variant["accuracy_interval"])
     chart = Chart(
-        "Accuracy against k, with 95% intervals", across, Axis("accuracy", bounds, show=_percent)
+        "Accuracy against k, with 95% intervals", across, percent_axis("accuracy", bounds)
     )
     for weights in dict.fromkeys(variant["weights"] for variant in variants):
         own = sorted((v for v in variants if v["weights"] == weights), key=lambda v: v["k"])
@@ -64,16 +104,16 @@ def _accuracy_against_k(variants: list[Report]) -> Chart:
     return chart
 
 
-def _calibration(calibration: Report) -> Chart:
-    axes = (Axis(name, (0, 1), show=_percent) for name in ("confidence", "accuracy"))
-    chart = Chart(f"Calibration (expected error {calibration['expected_error']:.2%})", *axes)
-    chart.line([(0, 0), (1, 1)], "#94a3b8", width=1)
+def _calibration(calibration: Calibration) -> Chart:
+    title = f"Calibration (expected error {calibration['expected_error']:.2%})"
+    chart = _unit_square(title, "confidence", "accuracy")
+    chart.line([(0, 0), (1, 1)], GREY, width=1)
     bins = [entry for entry in calibration["bins"] if entry["rows"]]
-    chart.line([(entry["confidence"], entry["accuracy"]) for entry in bins], COLOURS[0])
+    points = [(entry["confidence"] or 0, entry["accuracy"] or 0) for entry in bins]
+    chart.line(points, COLOURS[0])
     most = max(entry["rows"] for entry in bins)
-    for entry in bins:
-        radius = 2.5 + 6 * math.sqrt(entry["rows"] / most)
-        chart.dot((entry["confidence"], entry["accuracy"]), COLOURS[0], radius)
+    for point, entry in zip(points, bins, strict=True):
+        chart.dot(point, COLOURS[0], radius=2.5 + 6 * math.sqrt(entry["rows"] / most))
     return chart
 
 
@@ -91,29 +131,4 @@ def timeline(report: Report) -> Chart:
             end = max(span["end"], span["start"] + (across.high - across.low) / 300)
             colour, width = COLOURS[lane % len(COLOURS)], min(28, 140 / len(names))
             chart.line([(span["start"], -lane), (end, -lane)], colour, width, 0.6 + index % 2 * 0.4)
-    return chart
-
-
-def accuracy_over_time(rows: list[Report]) -> Chart | None:
-    if not (runs := [row for row in rows if row["accuracy"] is not None]):
-        return None
-    times = [datetime.fromisoformat(run["slot"]).timestamp() for run in runs]
-    span = times[-1] - times[0]
-    form = "%Y-%m-%d" if span > 2 * 86400 else "%d %b %H:%M" if span > 600 else "%H:%M:%S"
-    across = Axis(
-        "slot (UTC)",
-        (times[0] - span * 0.08 - 1, times[-1] + span * 0.08 + 1),
-        show=lambda at: datetime.fromtimestamp(at, UTC).strftime(form),
-        ticks=sorted({times[0], times[0] + span / 2, times[-1]}),
-    )
-    bounds = (bound for run in runs for bound in run["accuracy_interval"])
-    chart = Chart(
-        "Accuracy over time, with 95% intervals", across, Axis("accuracy", bounds, show=_percent)
-    )
-    chart.line(zip(times, (run["accuracy"] for run in runs), strict=True), chart.colour("run"))
-    for moment, run in zip(times, runs, strict=True):
-        tripped = run["gate_passed"] is False
-        colour = chart.legend.setdefault("gate failed", BAD) if tripped else chart.colour("run")
-        chart.line([(moment, bound) for bound in run["accuracy_interval"]], colour, 5, 0.25)
-        chart.dot((moment, run["accuracy"]), colour, 3.5)
     return chart

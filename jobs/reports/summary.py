@@ -1,94 +1,194 @@
 """A report in a few lines, for the terminal, a notebook and the top of the page."""
 
 import html
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from shardscore.jobs.job import PREDICTIONS
 from shardscore.jobs.kinds import kind_of
-from shardscore.jobs.reports.text import counted, interval, listed, percent, printable, table
+from shardscore.jobs.kinds.base import Kind
+from shardscore.jobs.reports.schema import DataSet, Folds, Report
+from shardscore.jobs.reports.tables import Table, settings_of, summary_tables
+from shardscore.jobs.reports.text import (
+    counted,
+    interval,
+    listed,
+    percent,
+    printable,
+    table,
+    tag_list,
+)
 from shardscore.jobs.spec import JobSpec
+
+Facts = Iterator[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Summary:
+    warnings: list[str]
+    """Reasons to doubt the verdict, which therefore come before it."""
     verdict: str
     facts: list[tuple[str, str]]
-    variants: list[list[str]]
-    """A table with its header, or empty if the job is not a sweep."""
+    tables: list[Table]
 
     def text(self) -> str:
-        parts = [self.verdict, table([("  " + name, fact) for name, fact in self.facts])]
-        return "\n".join([*parts, "", table(self.variants)] if self.variants else parts)
+        lines = [*self.warnings, self.verdict]
+        lines.append(table([("  " + name, fact) for name, fact in self.facts]))
+        lines += [f"\n{title}\n{table(rows)}" for title, rows in self.tables]
+        return "\n".join(lines)
 
     def html(self) -> str:
-        def rows(cells: Any) -> str:
-            cell = '<td style="text-align:left">{}</td>'.format
-            lines = ("".join(cell(html.escape(text)) for text in row) for row in cells)
-            return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
-
-        return f"<p><b>{html.escape(self.verdict)}</b></p>{rows(self.facts)}{rows(self.variants)}"
+        parts = [*map(_bold, (*self.warnings, self.verdict)), _html_table(self.facts)]
+        return "".join(parts + [_bold(title) + _html_table(rows) for title, rows in self.tables])
 
 
-def summarise(report: dict[str, Any]) -> Summary:
-    rows, variants = report["rows"], []
-    verdict = f"Scored {counted(rows['scored'], 'row')}; no labels, so no accuracy"
-    if report["accuracy"] is not None:
-        verdict = "Accuracy {accuracy:.2%} ({correct:,} of {labelled:,})".format(**report)
+def _bold(text: str) -> str:
+    return f"<p><b>{html.escape(text)}</b></p>"
+
+
+def _html_table(rows: Iterable[Sequence[str]]) -> str:
+    cell = '<td style="text-align:left">{}</td>'.format
+    lines = ("".join(cell(html.escape(text)) for text in row) for row in rows)
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+def summarise(report: Report) -> Summary:
+    facts = [*_judgement(report), *_rows(report), *_data(report), *_work(report)]
+    return Summary(list(_warnings(report)), _verdict(report), facts, list(summary_tables(report)))
+
+
+def _kind(report: Report) -> Kind:
+    return kind_of(JobSpec(model=report["model"], encoder=report["options"].get("encoder")))
+
+
+def _warnings(report: Report) -> Iterator[str]:
+    if ranges := report.get("value_ranges"):
+        train, test = ("{:.4g} to {:.4g}".format(*ranges[role]) for role in ("train", "test"))
+        yield (
+            f"WARNING: training values run from {train}, but test values from {test}. "
+            "Give both sets the same scale."
+        )
+    if report.get("training", {}).get("converged") is False:
+        yield (
+            "WARNING: training has NOT CONVERGED, so the model may be far from its best. "
+            "Try --scale standard or a smaller --c."
+        )
+
+
+def _verdict(report: Report) -> str:
+    rows = report["rows"]
+    if _kind(report).output != PREDICTIONS:
+        verdict = f"Found the neighbours of {counted(rows['scored'], 'row')}"
+    elif report["accuracy"] is None:
+        verdict = f"Scored {counted(rows['scored'], 'row')}; no labels, so no accuracy"
+    else:
+        measure = "Training accuracy" if report.get("test_is_training") else "Accuracy"
+        verdict = f"{measure} {report['accuracy']:.2%}"
+        verdict += f" ({report['correct']:,} of {report['labelled']:,})"
+        verdict += " out of fold" if "folds" in report else ""
     if rows["rejected"]:
         verdict += f", {counted(rows['rejected'], 'row')} rejected"
+    if report.get("test_is_training"):
+        verdict += ": the test rows are training rows"
     if report["gate"]:
         verdict = f"Gate {'passed' if report['gate']['passed'] else 'FAILED'}. {verdict}"
-    if len(report["variants"]) > 1 and report["accuracy"] is not None:
-        variants = [["k", "weights", "correct", "accuracy", "95% interval"]] + [
-            [
-                str(v["k"]),
-                v["weights"],
-                f"{v['correct']:,}",
-                percent(v["accuracy"]),
-                interval(v["accuracy_interval"]),
-            ]
-            for v in report["variants"]
-        ]
-    return Summary(verdict, list(_facts(report)), variants)
+    return verdict
 
 
-def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    rows, inputs = report["rows"], report["inputs"]
-    for check in report["gate"]["checks"] if report["gate"] else ():
-        yield "gate", check["message"]
+def _judgement(report: Report) -> Facts:
+    checks = report["gate"]["checks"] if report["gate"] else []
+    for message in dict.fromkeys(c["message"] for c in sorted(checks, key=lambda c: c["passed"])):
+        yield "gate", message
     if report["accuracy"] is not None:
-        balanced = percent(report["balanced_accuracy"])
-        yield (
-            "interval",
-            f"{interval(report['accuracy_interval'])} (95%); balanced accuracy {balanced}",
-        )
-    yield "model", _model(report)
-    yield (
-        "rows",
-        f"{rows['total']:,} total = {rows['scored']:,} scored + {rows['rejected']:,} rejected",
-    )
+        bounds, balanced = report["accuracy_interval"], report["balanced_accuracy"]
+        yield "interval", f"{interval(bounds)} (95%); balanced accuracy {percent(balanced)}"
+    if curves := report.get("curves"):
+        areas = f"{report['roc_auc']:.4f}; average precision {report['average_precision']:.4f}"
+        yield "ROC-AUC", f"{areas} for {printable(curves['positive'])}"
+    if missed := [c["label"] for c in report["per_class"] if c["support"] and not c["correct"]]:
+        yield "never right", listed(missed)
+    if folds := report.get("folds"):
+        yield "folds", _folds(folds)
+    if held_out := report.get("validation"):
+        rows = counted(held_out["rows"], "training row")
+        yield "held out", f"accuracy {percent(held_out['accuracy'])} on {rows}"
+    words, scale = _kind(report).describe(dict(report)), report["options"]["scale"]
+    words += [] if scale == "none" else [f"{scale} scaling"]
+    yield "model", printable(", ".join(words), 400)
+    if tuning := report.get("tuning"):
+        chosen = ", ".join(f"{key}={text}" for key, text in settings_of(tuning["chosen"]).items())
+        trials = counted(len(tuning["trials"]), "trial")
+        yield "tuned", f"{chosen}: the best of {trials} on {tuning['folds']:,} training folds"
+
+
+def _folds(folds: Folds) -> str:
+    text = f"{folds['count']:,}, {folds['scheme']}"
+    if folds["mean"] is not None:
+        spread = 100 * (folds["standard_deviation"] or 0)
+        text += f"; mean {folds['mean']:.2%}, standard deviation {spread:.2f} points"
+    return f"{text}. {folds['note']}" if folds["note"] else text
+
+
+def _rows(report: Report) -> Facts:
+    rows = report["rows"]
+    yield "rows", "{total:,} total = {scored:,} scored + {rejected:,} rejected".format(**rows)
     for reason, count in list(report["rejected_reasons"].items())[:3]:
         yield "rejected", f"{count:,}: {printable(reason, 200)}"
     if 0 < report["labelled"] < rows["scored"]:
-        yield (
-            "no label",
-            f"{counted(rows['scored'] - report['labelled'], 'row')}, left out of the accuracy",
-        )
+        unlabelled = counted(rows["scored"] - report["labelled"], "row")
+        yield "no label", f"{unlabelled}, left out of the accuracy"
     if report["unseen_labels"]:
-        yield "unseen", f"{listed(report['unseen_labels'])} (not in training, so never predicted)"
+        yield "unseen", f"{listed(report['unseen_labels'])} (not a class, so never predicted)"
     if (repeats := report["repeats"]) and repeats["rows"]:
-        without = repeats["accuracy_without"]
-        rest = "" if without is None else f"; accuracy without them {percent(without)}"
-        yield "repeats", f"{counted(repeats['rows'], 'test row')} also in training{rest}"
-    if report["ties"]["rows"]:
-        yield "ties", f"{counted(report['ties']['rows'], 'prediction')} decided by the tie rule"
-    for role in ("train", "test"):
-        if inputs[role]:
-            yield role, _read(inputs[role])
-    left_out = (item for read in inputs.values() if read for item in read["left_out"])
-    if items := list(dict.fromkeys(left_out)):
-        yield "left out", listed(items)
+        text = f"{counted(repeats['rows'], 'test row')} also in training"
+        if "folds" in report:
+            text = f"{counted(repeats['rows'], 'row')} also in another fold"
+        if repeats["accuracy_without"] is not None:
+            text += f"; accuracy without them {percent(repeats['accuracy_without'])}"
+        yield "repeats", text
+    if (equal := report.get("duplicates")) and equal["groups"]:
+        groups = f"{equal['rows']:,} in {counted(equal['groups'], 'group')}"
+        yield "equal rows", f"{groups}, {equal['conflicting']:,} with conflicting labels"
+    if (ties := report["ties"]) and ties["rows"]:
+        yield "ties", f"{counted(ties['rows'], 'prediction')} decided by the tie rule"
+
+
+def data_name(report: Report, role: str) -> str | None:
+    """The end of a data set's path, which is the part that tells it from others."""
+    if (path := report["options"][role]) is None or path.startswith("memory://"):
+        return None
+    folder, _, name = path.rstrip("/").rpartition("/")
+    is_pattern = any(mark in name for mark in "*?[")
+    return printable(f"{folder.rpartition('/')[2]}/{name}" if is_pattern and folder else name)
+
+
+def _data(report: Report) -> Facts:
+    train, test = report["inputs"]["train"], report["inputs"]["test"]
+    if train:
+        yield "train", _data_set(train, data_name(report, "train"))
+    if report["options"]["test"]:
+        yield "test", _data_set(test, data_name(report, "test"))
+    if left_out := list(dict.fromkeys([*(train["left_out"] if train else ()), *test["left_out"]])):
+        yield "left out", listed(left_out)
+
+
+def _data_set(data: DataSet, name: str | None) -> str:
+    parts = [counted(data["rows"], "row")]
+    if data["features"]:
+        columns = f" ({listed(data['feature_columns'], 3)})" if data["feature_columns"] else ""
+        parts.append(counted(data["features"], "feature") + columns)
+    if data["label"] is not None:
+        parts.append(f"labels in '{printable(data['label'])}'")
+    if data["ids"]:
+        parts.append(f"ids in {listed(data['ids'])}")
+    if data.get("validation_rows"):
+        parts.append(f"{data['validation_rows']:,} more held out")
+    if data.get("dropped_rows"):
+        parts.append(f"{counted(data['dropped_rows'], 'bad row')} dropped")
+    return (f"{name}: " if name else "") + ", ".join(parts)
+
+
+def _work(report: Report) -> Facts:
     workers, seconds = report["workers"], report["timings"]["total_seconds"]
     devices = [
         f"{counted(shards, 'shard')} on {device.upper()}"
@@ -96,25 +196,8 @@ def _facts(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if (shards := sum(worker["shards"] for worker in workers if worker["device"] == device))
     ]
     yield "work", f"{' and '.join(devices)}, {counted(len(workers), 'worker')}, {seconds:.2f} s"
+    if name := report.get("name"):
+        yield "name", printable(name, 200)
+    if tags := report.get("tags"):
+        yield "tags", tag_list(tags)
     yield "job", report["job_id"]
-
-
-def _model(report: dict[str, Any]) -> str:
-    scale = report["options"]["scale"]
-    words = kind_of(JobSpec(model=report["model"])).describe(report)
-    return ", ".join(words + ([] if scale == "none" else [f"{scale} scaling"]))
-
-
-def _read(read: dict[str, Any]) -> str:
-    parts = [counted(read["rows"], "row"), counted(read["features"], "feature")]
-    if columns := read["feature_columns"]:
-        parts[-1] += f" ({listed(columns, 3)})"
-    if read["label"] is not None:
-        parts.append(f"labels in '{printable(read['label'])}'")
-    if read["ids"]:
-        parts.append(f"ids in {listed(read['ids'])}")
-    if read.get("validation_rows"):
-        parts.append(f"{read['validation_rows']:,} more held out")
-    if read.get("dropped_rows"):
-        parts.append(f"{counted(read['dropped_rows'], 'bad row')} dropped")
-    return ", ".join(parts)

@@ -1,7 +1,13 @@
 """Plain-text forms of figures and tables, safe to print in a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+DRIFT_TITLES = {
+    "predictions": "the mix of predictions",
+    "confidence": "confidence",
+    "nearest_distance": "the distance to the nearest row",
+}
 
 
 def printable(value: Any, most: int = 80) -> str:
@@ -28,8 +34,18 @@ def listed(values: Sequence[Any], most: int = 5) -> str:
     return ", ".join(map(printable, values[:most])) + rest
 
 
+def tag_list(tags: Mapping[str, str]) -> str:
+    return ", ".join(printable(f"{key}={value}") for key, value in tags.items())
+
+
 def table(rows: Sequence[Sequence[Any]]) -> str:
     """Aligned columns."""
     cells = [[printable(cell, 400) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def filled_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Rows by column name, under a header, without the columns that are empty throughout."""
+    names = [name for name in rows[0] if any(row[name] != "" for row in rows)]
+    return table([names, *([row[name] for name in names] for row in rows)])

@@ -5,15 +5,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
 from shardscore.cli.options import setting
-from shardscore.errors import InputError
 from shardscore.jobs.job import Progress
+from shardscore.jobs.reports.destination import check_out
+from shardscore.jobs.spec import merge_job_file
 from shardscore.jobs.step import Action, Step
 from shardscore.result import Result
 
@@ -72,14 +72,10 @@ class Destination:
 
     @classmethod
     def take(cls, options: dict[str, Any]) -> "Destination":
-        self = cls(*(options.pop(name) for name in ("out", "csv", "tensorboard")))
-        if self.out is None and (self.csv or self.tensorboard):
-            raise InputError("--csv and --tensorboard need a folder to write in. Give --out.")
-        if self.out is not None:
-            folder = Path(self.out).expanduser().absolute()
-            nearest = next(filter(os.path.exists, (folder, *folder.parents)))
-            if "://" in self.out or not nearest.is_dir() or not os.access(nearest, os.W_OK):
-                raise InputError("--out must be a local folder that you can write in.")
+        """Remove its options from a command's. The rest are those of the job to start, if any."""
+        self = cls(*(options.pop(name, None) for name in ("out", "csv", "tensorboard")))
+        job_options = merge_job_file(options.get("job_file"), options)
+        check_out(self.out, job_options, csv=self.csv, tensorboard=self.tensorboard)
         return self
 
     def deliver(self, result: Result) -> int:

@@ -1,3 +1,7 @@
+import json
+from pathlib import Path
+
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -5,6 +9,7 @@ from scipy import stats
 from sklearn import metrics
 
 import shardscore
+from shardscore.jobs.reports.schema import Report
 from tests import harness
 
 
@@ -42,8 +47,10 @@ def test_merged_metrics_are_scikit_learns(options):
     assert report["calibration"]["expected_error"] == pytest.approx(np.abs(gaps).sum() / 400)
 
 
-def test_the_report_does_not_depend_on_the_shards():
-    reports = [shardscore.run(**harness.blobs(), k=[4, 2], shard_rows=n).report for n in (400, 7)]
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_report_does_not_depend_on_the_shards(classes):
+    data = harness.blobs(classes=classes)
+    reports = [shardscore.run(**data, k=[4, 2], shard_rows=n).report for n in (400, 7)]
     own = {"job_id", "options", "submitted", "timings", "timeline", "workers"}
     first, second = ({key: report[key] for key in report.keys() - own} for report in reports)
     for mistake in first["mistakes"] + second["mistakes"]:
@@ -81,3 +88,53 @@ def test_slices_and_diagnosis():
         (1, "a", 1),
         (0, "a", 2),
     ]
+
+
+@pytest.mark.parametrize(
+    ("truth", "guesses"),
+    [
+        pytest.param("a" * 143 + "b" * 7, "a" * 150, id="a class is never predicted"),
+        pytest.param("aaab", "acab", id="a class is only predicted"),
+        pytest.param("aabz", "abba", id="a label is unseen"),
+    ],
+)
+def test_averages_count_an_undefined_value_as_zero(truth, guesses):
+    train = [[0], [1], [2], [3]], list("abcd")
+    test = [["abcd".index(guess)] for guess in guesses], list(truth)
+    report = shardscore.run(train, test, k=1).report
+    for average in ("macro", "weighted", "micro"):
+        expected = metrics.precision_recall_fscore_support(
+            list(truth), list(guesses), average=average, zero_division=0
+        )
+        assert list(report["averages"][average].values()) == pytest.approx(expected[:3])
+    recall = metrics.recall_score(
+        list(truth), list(guesses), labels=sorted(set(truth)), average="macro"
+    )
+    assert report["balanced_accuracy"] == pytest.approx(recall)
+
+
+def assert_typed(report):
+    """Converting drops any key that the type lacks, and refuses a missing or mistyped one."""
+    assert type(report) is dict
+    assert msgspec.convert(report, Report) == report
+
+
+def test_stored_reports_of_the_first_release_have_the_reports_type():
+    stored = list(Path(harness.ROOT, "tests/product/format-1/jobs").glob("*/report.json"))
+    assert len(stored) == 2
+    for path in stored:
+        assert_typed(json.loads(path.read_text()))
+
+
+def test_every_kind_of_job_has_the_reports_type():
+    data = harness.blobs(classes=2)
+    first = shardscore.run(**data, k=[3, 5], validation_rows=50, name="first", tag="a=b")
+    gates = {"baseline": first, "max_drift": 0.1, "require": "roc_auc>=0.5", "min_accuracy": 0}
+    for result in (
+        first,
+        shardscore.run(**data, model="softmax", **gates),
+        shardscore.run(data["train"], data["test"][0]),
+        shardscore.run(data["train"], folds=3, k=[1, 9], tune=True),
+        shardscore.neighbours(data["train"][0], k=2),
+    ):
+        assert_typed(result.report)

@@ -1,0 +1,130 @@
+"""The values of two groups of rows, sorted together in bounded memory.
+
+ROC-AUC, average precision and the Kolmogorov-Smirnov distance all ask the same thing: how many rows
+of each group lie at or over each value. Values that do not fit in memory are sorted a run at a
+time into a temporary file, and the runs are merged.
+"""
+
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from shardscore.array_type import Array
+
+RUN_VALUES = 2**22
+_BLOCK_VALUES = 2**15  # The passes over a block stay in the processor's cache.
+_KEY_BYTES = 8
+_ONE = np.uint64(1)
+
+
+class Steps(NamedTuple):
+    """Distinct values, largest first, and how many rows of each group are at or over each."""
+
+    values: Array
+    unmarked: Array
+    marked: Array
+
+
+class Ranking:
+    """Add values that are not negative, each marked or not.
+
+    Such floats sort as their bits do. So a key is a value's bits, inverted to put the largest
+    first, and moved up over the unused sign to make room for the mark.
+    """
+
+    def __init__(self) -> None:
+        self.unmarked = self.marked = 0
+        self._keys = np.empty(RUN_VALUES, np.uint64)  # Only the part that is filled takes memory.
+        self._filled = self._runs = 0
+        self._is_sorted = True
+        self._file: IO[bytes] | None = None
+
+    def add(self, values: Array, marks: Array) -> None:
+        """`marks` has a bool for each value."""
+        marked = int(np.count_nonzero(marks))
+        self.marked += marked
+        self.unmarked += len(values) - marked
+        bits = values.astype(np.float64, copy=False).view(np.uint64)
+        while len(bits):
+            if self._filled == len(self._keys):
+                self._spill()
+            keys = self._keys[self._filled : self._filled + len(bits)]
+            np.invert(bits[: len(keys)], out=keys)
+            keys <<= _ONE
+            keys |= marks[: len(keys)]
+            self._filled, self._is_sorted = self._filled + len(keys), False
+            bits, marks = bits[len(keys) :], marks[len(keys) :]
+
+    def _last_run(self) -> Array:
+        keys = self._keys[: self._filled]
+        if not self._is_sorted:
+            keys.sort()
+            self._is_sorted = True
+        return keys
+
+    def _spill(self) -> None:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self._file.write(self._last_run().data)
+        self._filled, self._runs = 0, self._runs + 1
+
+    def steps(self) -> Iterator[Steps]:
+        """Once all is added. No block is empty."""
+        rows_before = marked_before = 0
+        for keys, next_key in self._blocks():
+            values = keys >> _ONE
+            is_last_of_value = np.empty(len(keys), np.bool_)
+            np.not_equal(values[:-1], values[1:], out=is_last_of_value[:-1])
+            is_last_of_value[-1] = next_key is None or next_key >> _ONE != values[-1]
+            marked = np.cumsum((keys & _ONE).view(np.int64)) + marked_before
+            if len(ends := np.flatnonzero(is_last_of_value)):
+                floats = (values[ends] ^ np.uint64(2**63 - 1)).view(np.float64)
+                marked_at_ends = marked[ends]
+                yield Steps(floats, ends + (rows_before + 1) - marked_at_ends, marked_at_ends)
+            rows_before, marked_before = rows_before + len(keys), int(marked[-1])
+
+    def _blocks(self) -> Iterator[tuple[Array, np.uint64 | None]]:
+        """The keys in order, each block with the key that follows it."""
+        block = None
+        for keys in self._merged() if self._runs else [self._last_run()]:
+            for start in range(0, len(keys), _BLOCK_VALUES):
+                if block is not None:
+                    yield block, keys[start]
+                block = keys[start : start + _BLOCK_VALUES]
+        if block is not None:
+            yield block, None
+
+    def _merged(self) -> Iterator[Array]:
+        """Hold the head of each run, and pass on the keys that no unread key can come before."""
+        window = max(1, len(self._keys) // (4 * self._runs))
+        readers = [self._pieces(run, window) for run in range(self._runs + 1)]
+        heads = {reader: next(reader) for reader in readers}
+        while heads:
+            limit = min(head[-1] for head in heads.values())
+            ready = []
+            for reader, head in [item for item in heads.items() if item[1][0] <= limit]:
+                taken, rest = np.split(head, [head.searchsorted(limit, "right")])
+                ready.append(taken)
+                if len(rest) <= window // 2:
+                    rest = np.concatenate([rest, next(reader, rest[:0])])
+                if len(rest):
+                    heads[reader] = rest
+                else:
+                    del heads[reader]
+            yield np.sort(np.concatenate(ready))
+
+    def _pieces(self, run: int, window: int) -> Iterator[Array]:
+        """A run, `window` keys at a time. The last run is still in memory."""
+        if run == self._runs:
+            keys = self._last_run()
+            yield from (keys[start : start + window] for start in range(0, len(keys), window))
+            return
+        assert self._file
+        size = len(self._keys)
+        for start in range(0, size, window):
+            self._file.seek((run * size + start) * _KEY_BYTES)
+            yield np.frombuffer(self._file.read(min(window, size - start) * _KEY_BYTES), np.uint64)
