@@ -108,18 +108,26 @@ def first_shard() -> None:
                 print_row(file, *(mode or ["copied"]), f"first shard after {first:.2f} s", submit)
 
 
-def busy_workers(workers: int = 32, shards_each: int = 20) -> None:
+def busy_workers(workers: int = 32) -> None:
+    """Only the model's sleep counts as busy. The first job also has each worker load the model."""
     with scratch_cluster() as cluster:
         cluster.fleet(workers, "--count", workers, *ALLOWED)
-        shards = workers * shards_each
-        report = submit_sleeper(cluster, shards).wait().report
-        first = min(span["start"] for span in report["timeline"])
-        seconds = report["timings"]["total_seconds"] - first
-        print_row(
-            f"{len(report['workers'])} workers, {shards} shards of 1 s",
-            f"{seconds:.2f} s from the first shard's start to the report",
-            f"{shards / workers / seconds:.1%} busy",
-        )
+        until(is_calm)
+        for shards in (10 * workers, 20 * workers):
+            report = submit_sleeper(cluster, shards).wait().report
+            first = min(span["start"] for span in report["timeline"])
+            seconds = report["timings"]["total_seconds"] - first
+            print_row(
+                f"{len(report['workers'])} workers, {shards} shards of 1 s",
+                f"{seconds:.2f} s from the first shard's start to the report",
+                f"{shards / workers / seconds:.1%} busy",
+            )
+
+
+def is_calm() -> bool:
+    before = processor_seconds()
+    time.sleep(1)
+    return processor_seconds() - before < 0.5
 
 
 def processor_seconds() -> float:

@@ -1,5 +1,6 @@
 """The one Celery task: take a step's lease, run it, and decide if a failure deserves a retry."""
 
+import gc
 import logging
 import signal
 import socket
@@ -76,7 +77,14 @@ def _keep_our_logging(**_: object) -> None:
 
 @signals.worker_process_init.connect  # type: ignore[untyped-decorator]
 def _warm_up(**_: object) -> None:
+    """Pay now for what would otherwise slow each worker's first step."""
+    import numba.core.entrypoints
+    import numpy as np
+
     runner()
+    numba.core.entrypoints.init_all()  # Numba does these two in its first call of a kernel.
+    numba.typeof(np.empty(0))
+    gc.freeze()  # The collector need not go through all that has been imported.
 
 
 @contextmanager
