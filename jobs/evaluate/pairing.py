@@ -92,7 +92,7 @@ def pair_rows(a: Verdicts, b: Verdicts) -> Pairs | None:
 
 def _scored_the_same_rows(a: Results, b: Results) -> bool:
     """A job on ready-made predictions has no features, so its labels are all there is to go by."""
-    have_features = all(getattr(kind_of(side.job.spec), "reads_features", True) for side in (a, b))
+    have_features = all(kind_of(side.job.spec).reads_features for side in (a, b))
     same_features = a.facts.features_hash == b.facts.features_hash
     return a.facts.labels_hash == b.facts.labels_hash and (same_features or not have_features)
 

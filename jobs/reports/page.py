@@ -53,12 +53,12 @@ def _worst_first(entries: list[dict[str, Any]], measure: str) -> list[dict[str, 
 def _command(spec: JobSpec) -> str:
     """The command line that repeats a job."""
     kind, defaults = kind_of(spec), JobSpec()
-    words = ["shardscore", getattr(kind, "command", "run")]
+    words = ["shardscore", kind.command]
     for name in JobSpec.__struct_fields__:
         value = getattr(spec, name)
         if value == getattr(defaults, name) or (name == "model" and not kind.trains):
             continue
-        if name == getattr(kind, "argument", None):
+        if name == kind.argument:
             words.insert(2, value)
         elif value is True:
             words.append(flag(name))

@@ -36,7 +36,7 @@ class Illustrator:
         self._result = lru_cache(maxsize=2)(partial(read_result, job))
         self._layout = job.plan.setup.model.layout
         self._shape = None
-        if getattr(kind_of(job.spec), "reads_features", True):
+        if kind_of(job.spec).reads_features:
             self._shape = drawable_shape(job.plan.test_layout, self._layout)
         self._is_picture = self._shape not in (None, (2,)) and self._shows_pictures()
         self._training = self._labels = None
