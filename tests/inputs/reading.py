@@ -1,11 +1,14 @@
 """Reading data without running a job."""
 
+from itertools import chain
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 
-from shardscore.storage.readers import Request, open_source
+from shardscore.storage.readers import Request, open_source, read_ranges
 from shardscore.storage.readers.doubts import ask
+from shardscore.storage.schema import InputRange, Layout
 
 
 def gathered(batches):
@@ -26,3 +29,21 @@ def read(data, labels=None, role="test", **options):
     found = gathered(source.batches())
     found.layout = source.layout
     return found
+
+
+def through_json(value, kind):
+    return msgspec.json.decode(msgspec.json.encode(value), type=kind)
+
+
+def assert_same_in_place(data, labels, request, wanted, before_reading=lambda: None):
+    source = open_source(data, labels, request)
+    expected = gathered(source.batches())
+    shards = through_json(source.ranges(wanted), list[list[InputRange]])
+    layout = through_json(source.layout, Layout)
+    before_reading()
+    parts = [read_ranges(data, labels, request, layout, shard) for shard in shards]
+    assert gathered(chain(*parts)) == expected
+    sizes = [found.rows for shard in shards for found in shard]
+    firsts = [found.first_row for shard in shards for found in shard]
+    assert firsts == np.cumsum([0, *sizes[:-1]]).tolist()
+    return [sum(found.rows for found in shard) for shard in shards]

@@ -6,7 +6,6 @@ from itertools import chain
 from pathlib import Path
 
 import h5py
-import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
@@ -17,8 +16,7 @@ from PIL import Image
 import shardscore
 from shardscore import InputError
 from shardscore.storage.readers import Request, open_source, read_ranges
-from shardscore.storage.schema import InputRange, Layout
-from tests.inputs.reading import gathered
+from tests.inputs.reading import assert_same_in_place, gathered
 from tests.s3_servers import aws_variables, faulty_proxy, s3_server
 
 RANDOM = np.random.default_rng(0)
@@ -80,24 +78,6 @@ WRITERS = {
     "rows.safetensors": lambda name: safetensors.numpy.save_file({"x": X, "y": Y}, name),
     "pictures": pictures,
 }
-
-
-def through_json(value, kind):
-    return msgspec.json.decode(msgspec.json.encode(value), type=kind)
-
-
-def assert_same_in_place(data, labels, request, wanted, before_reading=lambda: None):
-    source = open_source(data, labels, request)
-    expected = gathered(source.batches())
-    shards = through_json(source.ranges(wanted), list[list[InputRange]])
-    layout = through_json(source.layout, Layout)
-    before_reading()
-    parts = [read_ranges(data, labels, request, layout, shard) for shard in shards]
-    assert gathered(chain(*parts)) == expected
-    sizes = [found.rows for shard in shards for found in shard]
-    firsts = [found.first_row for shard in shards for found in shard]
-    assert firsts == np.cumsum([0, *sizes[:-1]]).tolist()
-    return [sum(found.rows for found in shard) for shard in shards]
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -1,11 +1,11 @@
 """Parquet, decoded a row group to a core. A span counts rows, and follows the row groups."""
 
 import math
+import os
 import threading
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Generator, Hashable, Iterator
-from contextlib import contextmanager
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -17,7 +17,8 @@ from shardscore.errors import InputError
 from shardscore.storage.ahead import map_ahead
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers.columns.names import fold
-from shardscore.storage.readers.files import InputFile, is_remote, unreadable
+from shardscore.storage.readers.files import InputFile, unreadable
+from shardscore.storage.readers.formats.parquet_groups import GroupDecoder
 from shardscore.storage.readers.formats.tables import Table, stored_index, typed_table
 from shardscore.storage.readers.parallel import one_ahead, reading_threads
 from shardscore.storage.readers.source import MOST_FEATURES, Request, Span, even_spans
@@ -123,7 +124,7 @@ class _Reader:
         if columns is None:
             yield from self._first_look(groups, names, max(1, min(rows, 2**22 // max(1, width))))
             return
-        key = self._file.version, groups[-1], tuple(names)
+        key = os.getpid(), self._file.version, groups[-1], tuple(names)
         cursor = _resume(key, self.start) or self._start(groups, names, rows, width)
         position = cursor.position
         for part in chain(cursor.held, cursor.rest):
@@ -138,50 +139,24 @@ class _Reader:
             position += len(part)
 
     def _first_look(self, groups: list[int], names: list[str], rows: int) -> Iterator[pa.Table]:
-        with self._opened(buffer_size=2**16) as reader:
-            for batch in reader.iter_batches(rows, groups, names):
-                yield self._with_indexes(pa.Table.from_batches([batch]), self._bounds[groups[0]])
+        decoder = GroupDecoder(self._file, self._metadata, names, rows)
+        for part in decoder.first_rows(groups):
+            yield self._with_indexes(part, self._bounds[groups[0]])
 
     def _start(self, groups: list[int], names: list[str], rows: int, width: int) -> _Cursor:
         rows *= 2 if len(names) > 64 else 1  # Each batch has a fixed cost for each column.
-        if len(groups) > 1 and 2 * max(map(self._rows_in, groups)) * width <= _HELD_VALUES:
-            parts = self._by_groups(groups, names, rows, width)
+        decoder = GroupDecoder(self._file, self._metadata, names, rows)
+        largest = max(map(self._rows_in, groups))
+        if len(groups) > 1 and 2 * largest * width <= _HELD_VALUES:
+            step = max(1, rows // largest)
+            tasks = [groups[at : at + step] for at in range(0, len(groups), step)]
+            threads = min(reading_threads() + 1, max(2, _HELD_VALUES // (step * largest * width)))
+            decoded = map_ahead(lambda task: list(decoder.decode(task, threads=1)), tasks, threads)
+            parts: Iterator[pa.Table] = chain.from_iterable(decoded)
         else:
-            parts = self._streamed(groups, names, rows, threads=True)
+            parts = decoder.decode(groups, reading_threads())
             parts = one_ahead(parts) if self.stop == self._bounds[groups[-1] + 1] else parts
         return _Cursor(self._bounds[groups[0]], [], parts)
-
-    @contextmanager
-    def _opened(self, buffer_size: int) -> Iterator[pq.ParquetFile]:
-        options = {"pre_buffer": False, "page_checksum_verification": True}
-        with (
-            self._file.for_arrow() as source,
-            pq.ParquetFile(
-                source, metadata=self._metadata, buffer_size=buffer_size, **options
-            ) as reader,
-        ):
-            yield reader
-
-    def _streamed(
-        self, groups: list[int], names: list[str], rows: int, *, threads: bool
-    ) -> Iterator[pa.Table]:
-        """`threads` share out the columns."""
-        buffer_size = max(2**18, 2**23 // len(names)) if is_remote(self._file.name) else 2**16
-        with self._opened(buffer_size) as reader:
-            for batch in reader.iter_batches(rows, groups, names, use_threads=threads):
-                yield pa.Table.from_batches([batch])
-
-    def _by_groups(
-        self, groups: list[int], names: list[str], rows: int, width: int
-    ) -> Iterator[pa.Table]:
-        def read(together: list[int]) -> list[pa.Table]:
-            return list(self._streamed(together, names, rows, threads=False))
-
-        largest = max(map(self._rows_in, groups))
-        step = max(1, rows // largest)
-        tasks = [groups[at : at + step] for at in range(0, len(groups), step)]
-        threads = min(reading_threads() + 1, max(2, _HELD_VALUES // (step * largest * width)))
-        return chain.from_iterable(map_ahead(read, tasks, threads))
 
     def _with_indexes(self, table: pa.Table, first: int) -> pa.Table:
         for name, values in self.range_indexes.items():
