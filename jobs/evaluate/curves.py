@@ -39,18 +39,17 @@ def areas(ranking: Ranking, *, negatives_first: int = 0, positives_missed: int =
     """The ranking must hold both classes. Rejected rows can be added as wrong as they can be."""
     twice_area, precision_sum, points = 0, 0.0, []
     false_before = true_before = 0
+    false_levels, true_levels = _levels(ranking.unmarked), _levels(ranking.marked)
     for steps in ranking.steps():
         false, true = steps.unmarked, steps.marked
         new_false = np.diff(false, prepend=false_before)
         new_true = np.diff(true, prepend=true_before)
         twice_area += 2 * int(new_false @ true) - int(new_false @ new_true)
         precision_sum += float((true / (true + false + negatives_first) * new_true).sum())
-        bends = np.union1d(
-            _crossings(false, false_before, ranking.unmarked),
-            _crossings(true, true_before, ranking.marked),
-        )
-        if len(bends):
-            points.append([column[bends] for column in steps])
+        bends = _crossings(false, false_before, false_levels)
+        bends |= _crossings(true, true_before, true_levels)
+        if bends:
+            points.append([column[sorted(bends)] for column in steps])
         false_before, true_before = int(false[-1]), int(true[-1])
     negatives, positives = ranking.unmarked + negatives_first, ranking.marked + positives_missed
     return Areas(
@@ -60,11 +59,15 @@ def areas(ranking: Ranking, *, negatives_first: int = 0, positives_missed: int =
     )
 
 
-def _crossings(counts: Array, before: int, total: int) -> Array:
-    """The places on either side of where rising counts pass each even share of their total."""
-    levels = np.linspace(1, total, _CURVE_STEPS + 1).round().astype(np.int64)
-    places = counts.searchsorted(levels[(levels > before) & (levels <= counts[-1])])
-    return np.concatenate([places, np.maximum(places - 1, 0)])
+def _levels(total: int) -> list[int]:
+    return [1 + (total - 1) * step // _CURVE_STEPS for step in range(_CURVE_STEPS + 1)]
+
+
+def _crossings(counts: Array, before: int, levels: list[int]) -> set[int]:
+    """The places on either side of where rising counts pass each level."""
+    last = int(counts[-1])
+    places = [int(counts.searchsorted(level)) for level in levels if before < level <= last]
+    return {*places, *(place - 1 for place in places if place)}
 
 
 def curves(points: Steps, positive: Label) -> Curves:

@@ -26,11 +26,13 @@ def _time_axis(runs: list[Run]) -> Axis:
     first, last = _time_of(runs[0]), _time_of(runs[-1])
     span = last - first
     form = "%Y-%m-%d" if span > 2 * _DAY_SECONDS else "%d %b %H:%M" if span > 600 else "%H:%M:%S"
+    middle = min(map(_time_of, runs), key=lambda moment: abs(moment - first - span / 2))
+    has_room = first + span / 3 <= middle <= last - span / 3
     return Axis(
         "slot (UTC)",
         (first - span * 0.08 - 1, last + span * 0.08 + 1),
         show=lambda at: datetime.fromtimestamp(at, UTC).strftime(form),
-        ticks=sorted({first, first + span / 2, last}),
+        ticks=sorted({first, middle, last} if has_room else {first, last}),
     )
 
 

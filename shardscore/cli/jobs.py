@@ -10,7 +10,7 @@ import click
 from shardscore import api
 from shardscore.cli import options as shared
 from shardscore.cli.compare import compare
-from shardscore.cli.listing import UNFINISHED, UNIT_SECONDS, list_jobs
+from shardscore.cli.listing import UNFINISHED, UNIT_SECONDS, list_jobs, state_in_words
 from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import Destination, progress_bar, show
 from shardscore.errors import InputError, StoreError
@@ -22,9 +22,8 @@ _job_argument = click.argument("job")
 def _show_status(job: api.JobHandle) -> None:
     status = job.status()
     name = f" ({status['name']})" if status["name"] else ""
-    state = "gate FAILED" if status["gate_passed"] is False else status["state"]
     headline = [
-        f"Job {job.job_id}{name}: {state}",
+        f"Job {job.job_id}{name}: {state_in_words(status)}",
         "{done}/{total} shards".format(**status["shards"]),
     ]
     if status["seconds_left"] is not None:

@@ -52,6 +52,11 @@ def list_jobs(tags: tuple[str, ...], watch: bool) -> None:
         _draw(Watcher(open_store(setting("store")), tags).frames())
 
 
+def state_in_words(status: Status) -> str:
+    """A job whose gate failed has succeeded, but people must not take it for a good one."""
+    return "gate FAILED" if status["gate_passed"] is False else str(status["state"])
+
+
 def _has_tags(status: Status, wanted: tuple[str, ...]) -> bool:
     own = {*status["tags"], *(f"{key}={value}" for key, value in status["tags"].items())}
     return own.issuperset(wanted)
@@ -68,7 +73,7 @@ def _cells(status: Status, pace: dict[str, str]) -> dict[str, str]:
         "job": status["job_id"],
         "name": printable(status["name"] or "", 40),
         "model": status["model"] or "",
-        "state": status["state"],
+        "state": state_in_words(status),
         "shards": "{done}/{total}".format(**status["shards"]),
         **pace,
         "rows": "" if status["rows"] is None else f"{status['rows']:,}",
