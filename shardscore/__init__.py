@@ -3,7 +3,6 @@
 from shardscore import schedule
 from shardscore.api import (
     JobHandle,
-    compare,
     gc,
     get_job,
     list_jobs,
@@ -13,6 +12,7 @@ from shardscore.api import (
     scale,
     submit,
 )
+from shardscore.comparison import compare
 from shardscore.errors import (
     BrokerError,
     DamagedFileError,

@@ -15,6 +15,7 @@ from shardscore.errors import DamagedFileError, InputError, NewerFormatError, St
 from shardscore.jobs.holds import holding, lasting_holds
 from shardscore.jobs.job import Job, Progress, job_ids
 from shardscore.jobs.outcome import Outcome
+from shardscore.jobs.reports.destination import check_out
 from shardscore.jobs.spec import merge_job_file, python_modules
 from shardscore.jobs.status import seconds_left, status_of
 from shardscore.keywords import Data, JobOptions
@@ -63,6 +64,7 @@ def run(
     given = merge_job_file(job_file, {"train": train, "test": test, **options})
     if workers is not None and not isinstance(workers, Integral):
         raise InputError(f"workers must be a whole number, not {workers!r}.")
+    check_out(out, given)
     allowed = python_modules(given) | set(allow_python)
     with lasting_holds():
         job = Execution(open_store(store), workers, device, allowed, progress).run(given)
@@ -165,6 +167,7 @@ class JobHandle:
         self, timeout: float | None = None, *, out: Location = None, progress: Progress = _quietly
     ) -> Result:
         """Raises JobFailedError if the job does not succeed, or TimeoutError after `timeout` s."""
+        check_out(out, {})
         with ExitStack() as stack:
             if not (job := self._refreshed()).has_ended():
                 from shardscore.jobs.dispatch.wait import wait
@@ -250,17 +253,6 @@ def scale(workers: int, *, store: Location = None, broker: str | None = None) ->
     from shardscore.workers.cluster.supervisor import scale
 
     return scale(_broker(broker, open_store(store)), workers)
-
-
-def compare(a: Any, b: Any, *, store: Location = None) -> dict[str, Any]:
-    """How job B differs from job A. Each is a job id, a handle or a result."""
-    from shardscore.jobs.evaluate.compare import compare
-    from shardscore.jobs.results.facts import Results
-
-    first, second = (getattr(x, "_job", None) or Job.find(open_store(store), x) for x in (a, b))
-    for job in (first, second):
-        job.require_success()
-    return compare(Results(first), Results(second))
 
 
 def gc(

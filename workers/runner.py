@@ -5,6 +5,7 @@ import socket
 from collections.abc import Collection
 from typing import NamedTuple
 
+from shardscore.jobs.evaluate.requirements import check_requirements
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.base import LostProductError
@@ -50,6 +51,7 @@ class Runner:
                     kind.encode(job, step.shard, self.host)
                 case Action.PREPARE:
                     setup = kind.prepare(job, job.plan.setup, self.host)
+                    check_requirements(setup.spec, setup.model.classes.values)
                     write_record(job.store, job.product(step), setup)
                 case Action.FIT:
                     kind.fit(job, step.shard, self.host)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class Neighbours(Knn):
     name = "neighbours"
-    options = ("k", "metric", "scale", "engine", "train_rows")
+    options = ("k", "metric", "scale", "engine")
     trains, takes_folds, needs_labels = False, False, False
     purpose = "the neighbours command"
     output, command = NEIGHBOURS, "neighbours"

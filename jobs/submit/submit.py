@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from shardscore.errors import InputError, StoreError
+from shardscore.jobs.evaluate.requirements import check_requirements
 from shardscore.jobs.job import Job, new_job_id, stopping_on_error
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.host import Host
@@ -107,7 +108,8 @@ def validate_submission(
         submission.data = {**submission.data, "test": None}
     with job.owned(runs_it=False):
         try:
-            kind_of(submission.spec).submit(submission)
+            prepared = kind_of(submission.spec).submit(submission)
+            check_requirements(submission.spec, prepared.model.classes.values)
         finally:
             store.delete_folder(job.folder)
 
@@ -156,6 +158,7 @@ def _make_plan(
 ) -> tuple[Plan, Feed]:
     job, spec = submission.job, submission.spec
     prepared = kind_of(spec).submit(submission)
+    check_requirements(spec, prepared.model.classes.values)
     assert prepared.test
     if spec.baseline:
         job.pin(f"jobs/{spec.baseline}")

@@ -65,7 +65,7 @@ def submit(wait: bool, **options: Any) -> int:
 
 
 _SEARCH_OPTIONS = {
-    *("train", "test", "k", "metric", "scale", "engine", "train_rows", "test_rows", "seed"),
+    *("train", "test", "k", "metric", "scale", "engine", "test_rows", "seed"),
     *("label", "id", "features", "ignore", "header", "accept", "image_size", "decimal", "encoding"),
     *("encoder", "input_scale", "input_mean", "input_std", "model_output"),
     *("drop_bad_training_rows", "max_rejected", "shard_rows", "name", "tag"),
