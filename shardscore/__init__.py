@@ -25,6 +25,7 @@ from shardscore.errors import (
 from shardscore.evaluation import evaluate, export_features
 from shardscore.keywords import JobOptions
 from shardscore.result import Result
+from shardscore.storage.store import StoreUnavailableError
 from shardscore.version import VERSION as __version__
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Result",
     "ShardscoreError",
     "StoreError",
+    "StoreUnavailableError",
     "__version__",
     "compare",
     "evaluate",

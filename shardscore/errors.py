@@ -5,6 +5,8 @@ class ShardscoreError(Exception):
     """The root of every error below."""
 
     exit_code = 1
+    with_flags = ""
+    """The message as the command line shows it, if it has been reworded for a Python caller."""
 
 
 class InputError(ShardscoreError):

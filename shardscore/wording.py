@@ -14,9 +14,10 @@ Out = TypeVar("Out")
 _KEYWORDS = {*JobSpec.__struct_fields__, "store", "broker", "workers", "device", "out", "csv"}
 _KEYWORDS |= {"tensorboard", "allow_python", "job_file", "cron", "timezone", "notify_env", "keep"}
 _PROSE = (
-    "a an and are as at but by can cannot does for from gives has if in is it keeps leaves must "
-    "names need needs of on or predicts says so takes that the to was which with would"
+    "a an and are as at but by can cannot does for from gives has if in is it keeps lacks leaves "
+    "makes must names need needs of on or predicts says so takes that the to tolerates with would"
 )
+"""The words that, after a flag, go on with the sentence and are not its value."""
 _FLAG = re.compile(
     r"`[^`]*`"  # A whole command stays as it is.
     r"|(?<![\w-])--(?P<flag>[a-z][a-z-]*)"
@@ -33,7 +34,7 @@ def with_keywords(message: str) -> str:
         if name not in _KEYWORDS:
             return match[0]
         if value is None:
-            return name
+            return f"`{name}`"
         is_literal = re.fullmatch(r"""-?\d[\d.]*|['"].*""", value)
         return f"{name}={value if is_literal else repr(value)}"
 

@@ -60,7 +60,7 @@ def invoke() -> int:
     except click.Abort as error:
         return _complain(" ".join(["Interrupted.", *getattr(error.__cause__, "__notes__", ())]), 1)
     except ShardscoreError as error:
-        return _complain(f"Error: {error}", error.exit_code)
+        return _complain(f"Error: {error.with_flags or error}", error.exit_code)
     except (TimeoutError, MemoryError) as error:
         return _complain(f"Error: {str(error) or 'Out of memory.'}", 1)
 

@@ -64,7 +64,7 @@ def test_names_that_only_end_in_the_letters_id_are_features():
 def test_shuffled_row_numbers_without_a_header_are_asked_about():
     random = np.random.default_rng(0)
     rows = "".join(f"{n},{random.random()},{'ab'[n // 20]}\n" for n in random.permutation(40))
-    with pytest.raises(InputError, match=r"Column '0' .*40 distinct.*--id 0.*--accept 0"):
+    with pytest.raises(InputError, match=r"Column '0' .*40 distinct.*id=0.*accept=0"):
         run(rows, rows)
     assert features(run(rows, rows, id="0")) == features(run(rows, rows, ignore="0")) == 1
     assert features(run(rows, rows, accept="0")) == features(run(rows, rows, id="none")) == 2
@@ -105,7 +105,7 @@ def test_another_label_is_not_a_feature(save, label):
         {"emb": np.eye(40).tolist(), "fine_label": fine, "coarse_label": fine // 5}
     )
     [other] = {"fine_label", "coarse_label"} - {label}
-    with pytest.raises(InputError, match=f"'{other}' .*follows the label.*--ignore {other}"):
+    with pytest.raises(InputError, match=f"'{other}' .*follows the label.*ignore='{other}'"):
         score(save(frame), label=label)
     assert features(score(save(frame), label=label, ignore=other)) == 40
     assert features(score(save(table(ticket_class=np.arange(40) % 3)))) == 2
@@ -116,7 +116,7 @@ def test_a_column_of_numbers_and_words_is_asked_about(save, first_word):
     tickets = [f"AB {n}" if n >= first_word and n % 2 else str(40211 + n % 9) for n in range(4000)]
     data = save(table(4000, ticket=tickets))
     for options in ({}, {"drop_bad_training_rows": True}):
-        with pytest.raises(InputError, match=r"'ticket' .*'AB \d+'.*--ignore ticket"):
+        with pytest.raises(InputError, match=r"'ticket' .*'AB \d+'.*ignore='ticket'"):
             score(data, **options)
     assert score(data, ignore="ticket").report["correct"] == 4000
 
@@ -149,7 +149,7 @@ def test_vectors_as_libraries_print_them_are_read(form):
 @pytest.mark.parametrize("form", ["(%d, 0)", "%d;0", "%d 0", "Vector(%d.0, 0.0)", '["%d", "0"]x'])
 def test_text_that_may_be_vectors_is_asked_about(form):
     frame = pd.DataFrame({"e": [form % 0, form % 9], "x": 1, "label": ["a", "b"]})
-    with pytest.raises(InputError, match=r"'e' .*like vectors.*--ignore e.*--accept e"):
+    with pytest.raises(InputError, match=r"'e' .*like vectors.*ignore='e'.*accept='e'"):
         score(frame, k=1)
     if '"' not in form:
         assert features(score(frame, k=1, accept="e")) == 3
@@ -183,7 +183,7 @@ def test_a_column_that_starts_empty_is_judged_by_the_rest(save):
 )
 def test_a_first_row_of_numbers_may_be_a_header(lines, label):
     content, rows = lines.replace(" ", "\n"), lines.count(" ")
-    with pytest.raises(InputError, match=r"first row of .*train\.csv.*--header yes"):
+    with pytest.raises(InputError, match=r"first row of .*train\.csv.*header='yes'"):
         run(content, content, label=label)
     assert run(content, content, label=label, header="yes").report["rows"]["total"] == rows
     result = run(content, content, label=label, header="no", accept="many-classes")
@@ -202,14 +202,14 @@ def test_a_cell_has_the_same_value_in_both_sets():
     result = run(train, "x;label\n1.234;a\n7;b\n", neighbours=True)
     assert column(result, "distances") == [[0], [4.5]]
     assert column(run(train, "x,label\n1.234,b\n")) == ["b"]
-    with pytest.raises(InputError, match=r"1\.234.*--decimal"):
+    with pytest.raises(InputError, match=r"1\.234.*decimal="):
         run("x;label\n1.234;a\n7;b\n", train)
 
 
 def test_a_decimal_mark_cannot_change_late_in_a_file(monkeypatch):
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", 2**12)
     test = "x\tlabel\n" + "1\ta\n" * 2000 + "1.234\ta\n" + "1\ta\n" * 2000 + "2,5\tb\n"
-    with pytest.raises(InputError, match=r"1\.234.*--decimal"):
+    with pytest.raises(InputError, match=r"1\.234.*decimal="):
         run("x,label\n0,a\n9,b\n", test)
 
 
@@ -305,12 +305,12 @@ def test_a_nearly_empty_column_does_not_count_up():
 @pytest.mark.parametrize("first", ["oops,bad", "x,y,a", "#REF!,#VALUE!,???"])
 def test_a_first_row_that_is_a_poor_header_is_asked_about(first):
     rows = f"{first}\n0,2,a\n4,4,b\n9,1,a\n"
-    with pytest.raises(InputError, match="--header yes or --header no"):
+    with pytest.raises(InputError, match="header='yes' or header='no'"):
         run(rows, rows, label=-1)
 
 
 def test_vectors_without_a_header_lose_no_row():
     rows = '"[0, 1]",a\n"[9, 8]",b\n'
-    with pytest.raises(InputError, match="--header no"):
+    with pytest.raises(InputError, match="header='no'"):
         run(rows, rows)
     assert column(run(rows, '"[9, 9]"\n"[0, 0]"\n', header="no")) == ["b", "a"]

@@ -149,7 +149,7 @@ def test_few_very_long_lines_are_sampled(monkeypatch):
 
 
 def test_messages_name_the_remedy():
-    with pytest.raises(InputError, match=r"no usable rows.*'x'.*--features"):
+    with pytest.raises(InputError, match=r"no usable rows.*'x'.*`features`"):
         run("x,note,label\n,1,a\n2,,b\n", "x,note\n1,\n", drop_bad_training_rows=True)
     with pytest.raises(InputError, match="one whole object to a line"):
         score(_saved('{\n "x": [1, 2]\n}\n'))

@@ -73,7 +73,7 @@ def test_too_many_rejected_rows_fail_the_job():
 def test_a_bad_training_row_is_refused_unless_dropped(row, where):
     train = f"x,label\n0,a\n{row}\n9,b\n"
     with pytest.raises(
-        InputError, match=f"Row 1 of .*train.csv.*{where}.*--drop-bad-training-rows"
+        InputError, match=f"Row 1 of .*train.csv.*{where}.*`drop_bad_training_rows`"
     ):
         run(train, "x\n5\n")
     result = run(train, "x\n5\n", drop_bad_training_rows=True, neighbours=True)
@@ -143,7 +143,7 @@ def test_a_header_is_optional():
 
 def test_a_headerless_table_of_numbers_needs_its_label_column_named():
     rows = "1,0,3\n2,9,8\n"
-    with pytest.raises(InputError, match="--label 0"):
+    with pytest.raises(InputError, match="label=0"):
         run(rows, rows)
     assert column(run(rows, "9,9\n", label=0)) == [2]
 
@@ -156,7 +156,7 @@ def test_whole_numbers_may_turn_to_decimals_late_in_a_file(monkeypatch):
 
 def test_a_doubtful_comma_is_not_guessed():
     train = "x;label\n1,234;a\n5,678;b\n"
-    with pytest.raises(InputError, match="--decimal"):
+    with pytest.raises(InputError, match="decimal="):
         run(train, "x\n6\n")
     assert column(run(train, "x\n6\n", decimal=",")) == ["b"]
     assert column(run(train, "x\n6\n", decimal=".")) == ["a"]

@@ -1,0 +1,144 @@
+"""A job as Python programs hold it: its status, its result, and stopping and resuming it."""
+
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from shardscore.errors import DamagedFileError, NewerFormatError, StoreError
+from shardscore.jobs.holds import holding
+from shardscore.jobs.job import Job, Progress
+from shardscore.jobs.outcome import Outcome
+from shardscore.jobs.reports.destination import check_out
+from shardscore.jobs.status import seconds_left, status_of
+from shardscore.result import Result
+from shardscore.storage.store import Location, Store
+
+if TYPE_CHECKING:
+    from shardscore.jobs.dispatch.broker import Broker
+
+from shardscore.wording import naming_keywords
+
+Device = Literal["auto", "cpu", "gpu"]
+
+
+def no_progress(step: str, done: int, total: int) -> None:
+    pass
+
+
+def open_broker(url: str | None, store: Store) -> "Broker":
+    from shardscore.jobs.dispatch.broker import shared_broker
+
+    return shared_broker(url, store)
+
+
+def delivered(job: Job, out: Location) -> Result:
+    """The job's result, also saved in `out` if that is given."""
+    result = Result(job)
+    if out is not None:
+        result.save(out)
+    return result
+
+
+class JobHandle:
+    """A submitted job. It lives in the store, so any process can get it again with `get_job`."""
+
+    def __init__(self, job: Job, broker: str | None) -> None:
+        self._job, self._url, self.job_id = job, broker, job.id
+
+    def __repr__(self) -> str:
+        return f"<shardscore job {self.job_id}>"
+
+    @cached_property
+    def _broker(self) -> "Broker":
+        return open_broker(self._url, self._job.store)
+
+    def _refreshed(self) -> Job:
+        """The job, unless it has been removed. A schedule's may have been submitted anew."""
+        with suppress(DamagedFileError, NewerFormatError):
+            if not self._job.is_current():
+                self._job = Job(self._job.store, self.job_id)
+                if self._job.owner() is None:
+                    Job.find(self._job.store, self.job_id)
+        return self._job
+
+    @naming_keywords
+    def status(self) -> dict[str, Any]:
+        """What `shardscore status --json` prints: `state`, `shards`, `error` and so on."""
+        status = status_of(self._refreshed()) | {"seconds_left": None, "note": None}
+        if status["state"] in ("queued", "running"):
+            status["seconds_left"] = seconds_left(self._job)
+            if self._job.is_active():
+                from shardscore.jobs.dispatch.client import cluster_view
+
+                status |= cluster_view(self._broker, self._job)
+        return status
+
+    @naming_keywords
+    def wait(
+        self,
+        timeout: float | None = None,
+        *,
+        out: Location = None,
+        progress: Progress = no_progress,
+    ) -> Result:
+        """Raises JobFailedError if the job does not succeed, or TimeoutError after `timeout` s."""
+        check_out(out, {})
+        with ExitStack() as stack:
+            if not (job := self._refreshed()).has_ended():
+                from shardscore.jobs.dispatch.wait import wait
+
+                with suppress(StoreError):  # A reader need not be allowed to write.
+                    stack.enter_context(holding(job.store, job.folder))
+                wait(self._broker, job, progress, timeout)
+            return delivered(self._refreshed(), out)
+
+    @naming_keywords
+    def result(self) -> Result:
+        """The result of a job that has succeeded."""
+        return Result(self._refreshed())
+
+    @naming_keywords
+    def cancel(self) -> bool:
+        """Stop the job after its running shards. Return False if it had already ended."""
+        if self._job.has_ended():
+            return False
+        self._job.store.mark_current_format()
+        return self._job.finish(Outcome("cancelled"))
+
+    @naming_keywords
+    def resume(
+        self,
+        *,
+        cluster: bool | None = None,
+        workers: int | None = None,
+        device: Device = "auto",
+        progress: Progress = no_progress,
+        allow_python: Collection[str] = (),
+    ) -> "JobHandle":
+        """Do what the job still lacks: here, or on the cluster, in which case `wait` for it.
+
+        By default a submitted job goes back to the cluster, and one from `run` runs here.
+        """
+        from shardscore.jobs.submit.resume import is_whole, reopened
+
+        job = self._refreshed()
+        if is_whole(job):
+            return self
+        if cluster is None:
+            cluster = workers is None and (owner := job.owner()) is not None and not owner.runs_it
+        if not cluster:
+            from shardscore.workers.execution import Execution
+
+            Execution(job.store, workers, device, frozenset(allow_python), progress).resume(job)
+            return self
+        from shardscore.jobs.dispatch.client import StepFeeder, enqueue
+
+        self._broker.check()
+        self._broker.check_versions()
+        self._broker.forget(job.id)
+        with reopened(job, runs_it=False) as feed:
+            if feed:
+                feed.store_shards(StepFeeder(self._broker))
+        enqueue(self._broker, job)
+        return self

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import shardscore
+from shardscore.jobs.spec import JobSpec
+from shardscore.wording import with_keywords
+from tests.harness import blobs
+
+X, Y = blobs()["train"]
+
+
+def test_every_job_option_is_a_typed_keyword_and_has_a_heading_in_the_help(cli):
+    keywords = {"train", "test", *shardscore.JobOptions.__annotations__}
+    assert keywords == set(JobSpec.__struct_fields__)
+    for command in ("run", "submit", "neighbours"):
+        shown = cli(command, "--help").out
+        assert shown.index("Data:\n  --train ") < shown.index("--shard-rows")
+        assert shown.partition("Other:\n")[2].count("--") == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        (lambda: shardscore.run(**blobs(), n_neighbors=3), "Did you mean k"),
+        (lambda: shardscore.run(**blobs(), metric="euclidean"), "^`metric` .* l2, l1, cosine"),
+        (lambda: shardscore.run(**blobs(), shard_rows=0), "^`shard_rows` cannot be 0"),
+        (lambda: shardscore.run(**blobs(), workers="2"), "workers must be a whole number"),
+        (lambda: shardscore.run(X, Y), r"run\(\(X, y\), \(X_test, y_test\)\)"),
+        (lambda: shardscore.run(X, Y.tolist()), "look like features and labels"),
+        (lambda: shardscore.run((np.eye(2), [0, 1]), np.eye(2)), r"^`k` is 5, .* Lower `k`"),
+        (lambda: shardscore.gc(30), r"timedelta\(days=30\)"),
+    ],
+)
+def test_mistakes_are_named_in_pythons_terms(call, complaint):
+    with pytest.raises(shardscore.InputError, match=complaint):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"),
+    [
+        ("Pass --ignore ticket, or --id 'User ID'.", "Pass ignore='ticket', or id='User ID'."),
+        ("Use --label -1 or --decimal , for it.", "Use label=-1 or decimal=',' for it."),
+        ("--max-drop needs a job. Give --baseline.", "`max_drop` needs a job. Give `baseline`."),
+        (
+            "Start `shardscore worker --allow-python m`.",
+            "Start `shardscore worker --allow-python m`.",
+        ),
+        ("File a--k.csv, and pip's --user.", "File a--k.csv, and pip's --user."),
+    ],
+)
+def test_flags_become_keywords(flags, keywords):
+    assert with_keywords(flags) == keywords
+
+
+def test_the_command_line_still_names_flags(cli):
+    assert "--shard-rows cannot be" in cli("run", "--shard-rows", 0, code=2).err
