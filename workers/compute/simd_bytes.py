@@ -70,22 +70,27 @@ def matching_bytes(builder: Any, kinds: Any, array: Any, index: Any, value: Any)
     return builder.zext(equal, ir.IntType(64))
 
 
-@instruction(lambda array, index, bits, first: types.int64)
-def list_lanes(builder: Any, kinds: Any, array: Any, index: Any, bits: Any, first: Any) -> Any:
-    """Write `first` + the place of each of 16 bits that is set, and return how many there are.
+@instruction(lambda first: Vector(types.int32))
+def count_from(builder: Any, kinds: Any, first: Any) -> Any:
+    steps = ir.VectorType(I32, 16)(list(range(16)))
+    return builder.add(steps, broadcast(builder, builder.trunc(first, I32), 16))
 
-    The array is int32, and all of its next 16 elements may be overwritten.
+
+@instruction(lambda array, index, vector, bits: types.int64)
+def store_chosen(builder: Any, kinds: Any, array: Any, index: Any, vector: Any, bits: Any) -> Any:
+    """Write side by side the int32 lanes whose bits are set, and return how many there are.
+
+    All of the array's next 16 elements may be overwritten.
     """
-    lanes = ir.VectorType(I32, 16)
-    numbers = builder.add(lanes(list(range(16))), broadcast(builder, builder.trunc(first, I32), 16))
-    mask = builder.bitcast(builder.trunc(bits, ir.IntType(16)), ir.VectorType(ir.IntType(1), 16))
     if "avx512f" in processor_features():
+        mask = builder.bitcast(
+            builder.trunc(bits, ir.IntType(16)), ir.VectorType(ir.IntType(1), 16)
+        )
         name = "llvm.x86.avx512.mask.compress.v16i32"
-        write(builder, array, index, call(builder, name, lanes, numbers, numbers, mask))
+        write(builder, array, index, call(builder, name, vector.type, vector, vector, mask))
         return builder.ctpop(bits)
     place = index
     for lane in range(16):
-        write(builder, array, place, builder.add(builder.trunc(first, I32), I32(lane)))
-        bit = builder.and_(builder.lshr(bits, bits.type(lane)), bits.type(1))
-        place = builder.add(place, bit)
+        write(builder, array, place, builder.extract_element(vector, I32(lane)))
+        place = builder.add(place, builder.and_(builder.lshr(bits, bits.type(lane)), bits.type(1)))
     return builder.sub(place, index)

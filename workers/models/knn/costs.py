@@ -56,8 +56,6 @@ def screen_costs(training: ScaledRows, k: int, *, compares_bytes: bool) -> dict[
     costs["cascade"] = tiled(min(features, 1024), planning + 2 * converting + projecting, 0.3)
     if features <= MOST_FEATURES:
         descending = 300 + 12 * features**2 + 2 * k * measuring + ranking
-        descending = (
-            min(descending, 0.9 * costs["cascade"].each_query) if features <= 16 else descending
-        )
+        descending = min(descending, 0.8 * costs["cascade"].each_query)
         costs["tree"] = Cost(3e6 + converting + rows * (250 + 6 * features), 3e5, descending)
     return costs

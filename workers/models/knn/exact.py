@@ -26,11 +26,14 @@ class ScaledRows(NamedTuple):
     data: Array
     shift: Array
     scale: Array
+    reciprocal_scale: Array
     lengths: Array
     """Each scaled row's length, by which it is divided if `unit`."""
     runs: Array
     """The order of summation: (start, stop, pending sums to add afterwards) for each run."""
     scaled: bool
+    extreme: bool
+    """Whether scaling could underflow or overflow, so that `simd.divide` needs float64 rows."""
     unit: bool
     squared: bool
 
@@ -38,33 +41,36 @@ class ScaledRows(NamedTuple):
 def scale_rows(
     features: Array, metric: str, shift: Array, scale: Array, resources: Resources
 ) -> ScaledRows:
+    sizes = np.abs(np.concatenate([shift[shift != 0], scale]))
+    with np.errstate(all="ignore"):
+        reciprocal_scale = 1 / scale
     rows = ScaledRows(
-        data=simd.loadable(features),
+        data=features,
         shift=shift,
         scale=scale,
+        reciprocal_scale=reciprocal_scale,
+        extreme=bool(sizes.min() < 1e-60 or sizes.max() > 1e60),
         lengths=np.empty(0),
         runs=_summation_order(features.shape[1]),
         scaled=bool(shift.any() or (scale != 1).any()),
         unit=metric == "cosine",
         squared=metric != "l1",
     )
-    return _with_lengths(rows, resources)
+    return scaled_like(rows, features, resources)
 
 
 def scaled_like(training: ScaledRows, features: Array, resources: Resources) -> ScaledRows:
-    return _with_lengths(training._replace(data=simd.loadable(features)), resources)
-
-
-def _with_lengths(rows: ScaledRows, resources: Resources) -> ScaledRows:
+    data = np.asarray(features, np.float64) if training.extreme else features
+    rows = training._replace(data=simd.loadable(data))
     if not rows.unit:
         return rows
     count, width = rows.data.shape
-    undivided, origin = rows._replace(lengths=np.empty(count), unit=False), np.zeros(width)
+    rows, origin = rows._replace(lengths=np.empty(count)), np.zeros(width)
     resources.map(
-        lambda part: _measure_lengths(undivided, origin, part.start, part.stop),
+        lambda part: _measure_lengths(rows, origin, part.start, part.stop),
         resources.batches(count, 2**16, least=1 + 2**18 // width),
     )
-    return undivided._replace(unit=True)
+    return rows
 
 
 def directionless(rows: ScaledRows) -> Array:
@@ -104,20 +110,28 @@ def _runs(start: int, stop: int) -> list[list[int]]:
 
 
 @inline
-def eight_coordinates(rows: ScaledRows, first: int, column: int, length: float) -> Any:
-    """Part of the point whose row starts at element `first` and has the given length."""
+def eight_coordinates(
+    rows: ScaledRows, first: int, column: int, length: float, scaled: bool, unit: bool
+) -> Any:
+    """Part of the point whose row starts at element `first` and has the given length.
+
+    Callers pass the rows' flags as constants, which takes their tests out of the inner loops.
+    """
     values = load8(rows.data, first + column)
-    if rows.scaled:
-        values = (values - load8(rows.shift, column)) / load8(rows.scale, column)
-    return values / splat(length) if rows.unit else values
+    if scaled:
+        scale, reciprocal = load8(rows.scale, column), load8(rows.reciprocal_scale, column)
+        values = simd.divide(rows.data, values - load8(rows.shift, column), scale, reciprocal)
+    return simd.divide(rows.data, values, splat(length), splat(1 / length)) if unit else values
 
 
 @inline
-def one_coordinate(rows: ScaledRows, first: int, column: int, length: float) -> Any:
+def one_coordinate(
+    rows: ScaledRows, first: int, column: int, length: float, scaled: bool, unit: bool
+) -> Any:
     value = load1(rows.data, first + column)
-    if rows.scaled:
+    if scaled:
         value = (value - load1(rows.shift, column)) / load1(rows.scale, column)
-    return value / length if rows.unit else value
+    return value / length if unit else value
 
 
 @inline
@@ -127,7 +141,21 @@ def distance(rows: ScaledRows, row: int, points: Array, point: int) -> Any:
     first, other = row * width, point * width
     if points.itemsize == 1:
         return _byte_distance(rows, first, points, other)
-    length = load1(rows.lengths, row) if rows.unit else 1.0
+    if rows.unit:
+        return _float_distance(rows, row, points, other, rows.scaled, True, True)
+    if rows.scaled:
+        return _float_distance(rows, row, points, other, True, False, rows.squared)
+    if rows.squared:
+        return _float_distance(rows, row, points, other, False, False, True)
+    return _float_distance(rows, row, points, other, False, False, False)
+
+
+@inline
+def _float_distance(
+    rows: ScaledRows, row: int, points: Array, other: int, scaled: bool, unit: bool, squared: bool
+) -> Any:
+    first = row * rows.data.shape[1]
+    length = load1(rows.lengths, row) if unit else 1.0
     pending, depth = simd.scratch32(), 0
     for run in range(len(rows.runs)):
         start, stop = rows.runs[run, 0], rows.runs[run, 1]
@@ -136,14 +164,15 @@ def distance(rows: ScaledRows, row: int, points: Array, point: int) -> Any:
         if tail > start:
             lanes = splat(0.0)
             for column in range(start, tail, 8):
-                gaps = eight_coordinates(rows, first, column, length) - load8(
-                    points, other + column
-                )
-                lanes = lanes + (gaps * gaps if rows.squared else abs(gaps))
+                values = eight_coordinates(rows, first, column, length, scaled, unit)
+                gaps = values - load8(points, other + column)
+                lanes = lanes + (gaps * gaps if squared else abs(gaps))
             subtotal = simd.total(lanes)
         for column in range(tail, stop):
-            gap = one_coordinate(rows, first, column, length) - load1(points, other + column)
-            subtotal += gap * gap if rows.squared else abs(gap)
+            gap = one_coordinate(rows, first, column, length, scaled, unit) - load1(
+                points, other + column
+            )
+            subtotal += gap * gap if squared else abs(gap)
         for _ in range(rows.runs[run, 2]):
             depth -= 1
             subtotal += pending[depth]
@@ -168,7 +197,7 @@ def _byte_distance(rows: ScaledRows, first: int, points: Array, other: int) -> f
 @kernel
 def _measure_lengths(rows: ScaledRows, origin: Array, start: int, stop: int) -> None:
     for row in range(start, stop):
-        rows.lengths[row] = np.sqrt(distance(rows, row, origin, 0))
+        rows.lengths[row] = np.sqrt(_float_distance(rows, row, origin, 0, rows.scaled, False, True))
 
 
 @kernel
@@ -178,8 +207,8 @@ def _write_points(rows: ScaledRows, chosen: Array, points: Array) -> None:
         first = chosen[index] * width
         length = rows.lengths[chosen[index]] if rows.unit else 1.0
         for column in range(0, width & -8, 8):
-            simd.store(
-                points, index * width + column, eight_coordinates(rows, first, column, length)
-            )
+            values = eight_coordinates(rows, first, column, length, rows.scaled, rows.unit)
+            simd.store(points, index * width + column, values)
         for column in range(width & -8, width):
-            points[index, column] = one_coordinate(rows, first, column, length)
+            value = one_coordinate(rows, first, column, length, rows.scaled, rows.unit)
+            points[index, column] = value

@@ -12,16 +12,19 @@ from shardscore.array_type import Array
 from shardscore.workers.compute.jit import inline, kernel
 
 NO_ROW = 2**31 - 1
-_MOST_INSERTED = 32
+_MOST_INSERTED = 400
 
 
 class Nearest(NamedTuple):
     distances: Array
     rows: Array
+    filled: Array
+    """How many places of each short list are taken, not counting the last."""
 
     @classmethod
     def empty(cls, queries: int, k: int) -> "Nearest":
-        return cls(np.full((queries, k), np.inf), np.full((queries, k), NO_ROW, np.int32))
+        distances, rows = np.full((queries, k), np.inf), np.full((queries, k), NO_ROW, np.int32)
+        return cls(distances, rows, np.zeros(queries, np.int32))
 
     def put(self, queries: Array, found: "Nearest") -> None:
         """Take the finished lists of some of the queries."""
@@ -50,9 +53,11 @@ def offer(nearest: Nearest, query: int, row: int, value: float) -> None:
     if k > _MOST_INSERTED:
         _replace_worst(distances, rows, k, row, value)
         return
+    place = np.uint64(nearest.filled[query])
+    nearest.filled[query] = min(nearest.filled[query] + 1, k - 1)
     while place > 0:
         before = place - np.uint64(1)
-        if not _farther(distances[before], rows[before], value, row):
+        if distances[before] < value or (distances[before] == value and rows[before] < row):
             break
         distances[place], rows[place] = distances[before], rows[before]
         place = before

@@ -99,7 +99,9 @@ class NeighbourSearch:
         chosen, skipped = np.arange(len(features)), directionless(queries)
         if len(skipped):
             chosen = np.delete(chosen, skipped)
-        distances, rows = self._index_serving(k).search(queries, chosen, k, self.expected_queries)
+        distances, rows, _ = self._index_serving(k).search(
+            queries, chosen, k, self.expected_queries
+        )
         self.expected_queries = max(0, self.expected_queries - len(features))
         rows[skipped] = 0
         if self._metric == "l2":

@@ -15,6 +15,7 @@ import numpy as np
 from shardscore.array_type import Array
 from shardscore.workers.compute import simd
 from shardscore.workers.compute.jit import inline, kernel
+from shardscore.workers.compute.simd_bytes import store_chosen
 from shardscore.workers.models.knn.exact import ScaledRows, distance
 from shardscore.workers.models.knn.nearest import Nearest, kth_distance, offer
 from shardscore.workers.models.knn.screens.centring import FLOOR, SLACK
@@ -33,7 +34,7 @@ from shardscore.workers.models.knn.screens.sketch import Codes, Sketch
 GIVEN_UP = -1.0
 """The threshold of a query that has cost too much, and is left to another screen."""
 SCORE, ROW_ERROR, ESTIMATE, ROW = range(4)
-_BUCKETS = 64
+_MOST_BUCKETS = 1024
 _FETCH_AHEAD = 2
 
 
@@ -147,12 +148,14 @@ def bet_on_estimates(batch: QueryBatch, query: int, found: Candidates, k: int) -
     reach = high / batch.stretch
     batch.threshold[query] = min(batch.threshold[query], reach * reach if batch.squared else reach)
     set_bounds(batch, query, 0)
-    terms, kept = batch.terms[query, -1], np.uint64(0)
-    for index in range(np.uint64(count)):
-        stays = _within_bound(fields, index, terms)
-        for field in range(4):
-            bits[field, kept] = bits[field, index]
-        kept += np.uint64(stays)
+    terms, kept, capacity = batch.terms[query, -1], 0, fields.shape[1]
+    for index in range(0, count, 16):
+        errors = simd.load16(fields, ROW_ERROR * capacity + index)
+        scores = simd.load16(fields, SCORE * capacity + index) - simd.splat(terms[SLOPE]) * errors
+        staying = simd.at_most(scores, terms[BOUND]) & ((1 << min(16, count - index)) - 1)
+        for first in range(0, 4 * capacity, capacity):
+            store_chosen(bits, first + kept, simd.load16(bits, first + index), staying)
+        kept += simd.count_bits(staying)
     found.counts[query] = kept
 
 
@@ -169,7 +172,7 @@ def refine_candidates(
     A query that has cost more than `budget` exact distances is given up, unless the batch's other
     queries have been cheap enough to pay for it.
     """
-    order, ends = np.empty(found.fields.shape[2], np.int32), np.empty(_BUCKETS + 1, np.int32)
+    order, ends = np.empty(found.fields.shape[2], np.int32), np.empty(_MOST_BUCKETS + 1, np.int32)
     if batch.measured.sum() < budget * len(points) / 2:
         budget *= len(points) // 4 + 1
     _refine(training, points, batch, found, nearest, budget, order, ends)
@@ -181,12 +184,13 @@ def _order_roughly(values: Array, count: int, order: Array, ends: Array) -> None
     low = high = values[0]
     for index in range(count):
         low, high = min(low, values[index]), max(high, values[index])
-    gain = (_BUCKETS - 1) / (np.float64(high) - low + 1e-300)
-    for bucket in range(_BUCKETS + 1):
+    buckets = min(count + 1, _MOST_BUCKETS)
+    gain = (buckets - 1) / (np.float64(high) - low + 1e-300)
+    for bucket in range(buckets + 1):
         ends[bucket] = 0
     for index in range(count):
         ends[np.uint64((np.float64(values[index]) - low) * gain) + np.uint64(1)] += 1
-    for bucket in range(_BUCKETS):
+    for bucket in range(buckets):
         ends[bucket + 1] += ends[bucket]
     for index in range(count):
         home = np.uint64((np.float64(values[index]) - low) * gain)

@@ -4,13 +4,13 @@ Clamping never increases a distance, so it keeps every lower bound valid while r
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscore.array_type import Array
-from shardscore.workers.compute.jit import kernel
-from shardscore.workers.compute.simd import load8, maximum, minimum, splat, store, total
+from shardscore.workers.compute.jit import inline, kernel
+from shardscore.workers.compute.simd import load8, maximum, minimum, prefetch, splat, store, total
 from shardscore.workers.models.knn.exact import (
     ScaledRows,
     eight_coordinates,
@@ -74,25 +74,45 @@ def aligned(shape: tuple[int, ...], dtype: type) -> Array:
 def _convert(
     centring: Centring, rows: ScaledRows, chosen: Array, coordinates: Array, norms: Array
 ) -> None:
-    width = rows.data.shape[1]
-    low, high = splat(-_CLAMP), splat(_CLAMP)
+    width, per_line = rows.data.shape[1], 64 // rows.data.itemsize
     for index in range(len(chosen)):
-        first = chosen[index] * width
-        length = rows.lengths[chosen[index]] if rows.unit else 1.0
-        lanes = splat(0.0)
-        for column in range(0, width & -8, 8):
-            centred = eight_coordinates(rows, first, column, length) - load8(
-                centring.centre, column
-            )
-            values = minimum(maximum(centred * splat(centring.gain), low), high)
-            store(coordinates, index * coordinates.shape[1] + column, values)
-            lanes = lanes + (values * values if rows.squared else abs(values))
-        norm = total(lanes)
-        for column in range(width & -8, width):
-            value = one_coordinate(rows, first, column, length) - centring.centre[column]
-            value = min(max(value * centring.gain, -_CLAMP), _CLAMP)
-            coordinates[index, column] = value
-            norm += value * value if rows.squared else abs(value)
-        for column in range(width, coordinates.shape[1]):
-            coordinates[index, column] = 0
-        norms[index] = np.sqrt(norm) if rows.squared else norm
+        coming = chosen[min(index + 2, len(chosen) - 1)]
+        for column in range(0, min(width, 32 * per_line), per_line):
+            prefetch(rows.data, coming * width + column)
+        row, out = chosen[index], coordinates[index]
+        if rows.scaled:
+            norms[index] = _convert_row(centring, rows, row, out, True, rows.unit, rows.squared)
+        elif rows.unit:
+            norms[index] = _convert_row(centring, rows, row, out, False, True, True)
+        else:
+            norms[index] = _convert_row(centring, rows, row, out, False, False, rows.squared)
+
+
+@inline
+def _convert_row(
+    centring: Centring,
+    rows: ScaledRows,
+    row: int,
+    out: Array,
+    scaled: bool,
+    unit: bool,
+    squared: bool,
+) -> Any:
+    width = rows.data.shape[1]
+    first, length = row * width, rows.lengths[row] if unit else 1.0
+    lanes, low, high = splat(0.0), splat(-_CLAMP), splat(_CLAMP)
+    for column in range(0, width & -8, 8):
+        values = eight_coordinates(rows, first, column, length, scaled, unit)
+        values = (values - load8(centring.centre, column)) * splat(centring.gain)
+        values = minimum(maximum(values, low), high)
+        store(out, column, values)
+        lanes = lanes + (values * values if squared else abs(values))
+    norm = total(lanes)
+    for column in range(width & -8, width):
+        value = one_coordinate(rows, first, column, length, scaled, unit) - centring.centre[column]
+        value = min(max(value * centring.gain, -_CLAMP), _CLAMP)
+        out[column] = value
+        norm += value * value if squared else abs(value)
+    for column in range(width, len(out)):
+        out[column] = 0
+    return np.sqrt(norm) if squared else norm

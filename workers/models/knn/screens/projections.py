@@ -25,10 +25,23 @@ def principal_components(sample: Array, count: int) -> Array:
     """Orthonormal columns near the leading components, by one round of subspace iteration."""
     sample = sample / (np.abs(sample).max() + np.float32(FLOOR))
     start = np.resize(sample, (count, sample.shape[1]))
-    basis, _ = np.linalg.qr(sample.T @ (sample @ start.T))
+    basis = _orthonormal(sample.T @ (sample @ start.T))
     projected = sample @ basis
     _, rotation = np.linalg.eigh(projected.T @ projected)
     return np.asarray(basis @ rotation[:, ::-1])
+
+
+def _orthonormal(columns: Array) -> Array:
+    """Columns with the same span, by Cholesky's method, which is several times quicker than QR."""
+    lengths = np.linalg.norm(columns, axis=0).astype(np.float64) + FLOOR
+    # A little noise makes the columns independent.
+    noise = np.random.default_rng(0).random(columns.shape, np.float32) - 0.5
+    unit = columns / lengths + noise * np.float32(1e-4 / len(columns) ** 0.5)
+    try:
+        triangle = np.linalg.cholesky(unit.T @ unit)
+    except np.linalg.LinAlgError:
+        return np.asarray(np.linalg.qr(unit)[0], np.float32)
+    return np.asarray(unit @ np.linalg.inv(triangle).T, np.float32)
 
 
 def column_groups(sample: Array, widths: list[int]) -> dict[int, Array]:

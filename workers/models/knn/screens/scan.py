@@ -31,7 +31,7 @@ class Scan:
 
         def scan_all_rows(part: slice) -> None:
             batch = chosen[part]
-            nearest.distances[batch], nearest.rows[batch] = scan(batch, slice(0, count))
+            nearest.distances[batch], nearest.rows[batch], _ = scan(batch, slice(0, count))
 
         row_ranges = self._resources.batches(count, count, least=max(least_rows, 16 * k))
         if len(chosen) >= 4 * self._resources.threads or len(row_ranges) == 1:
@@ -39,7 +39,7 @@ class Scan:
             self._resources.map(scan_all_rows, self._resources.batches(len(chosen), most, least))
         else:
             parts = self._resources.map(lambda rows: scan(chosen, rows), row_ranges)
-            distances, rows = (np.hstack(arrays) for arrays in zip(*parts, strict=True))
+            distances, rows, _ = (np.hstack(arrays) for arrays in zip(*parts, strict=True))
             best = np.arange(len(chosen))[:, None], np.lexsort((rows, distances))[:, :k]
             nearest.distances[chosen], nearest.rows[chosen] = distances[best], rows[best]
         return chosen[:0]

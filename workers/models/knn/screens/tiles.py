@@ -5,7 +5,7 @@ row of the tile is still within its bound. Tiles are the outer loop, so a tile s
 first-level cache while a few hundred queries meet it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from shardscore.array_type import Array
 from shardscore.workers.compute import simd
 from shardscore.workers.compute.jit import inline, kernel
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.simd_bytes import list_lanes, matching_bytes
+from shardscore.workers.compute.simd_bytes import count_from, matching_bytes, store_chosen
 from shardscore.workers.models.knn.exact import ScaledRows
 from shardscore.workers.models.knn.screens import microkernel as micro
 from shardscore.workers.models.knn.screens.candidates import (
@@ -178,10 +178,13 @@ def _set_box_bound(state: _State, visits: Visits, batch: QueryBatch, query: int)
 @inline
 def _near_box(
     state: _State, box: Array, turns: Array, visits: Visits, turn: int, squared: bool
-) -> Any:
+) -> int:
     """List the queries whose turn it is and that are within reach of a box, and count them."""
     count, lanes = 0, len(turns)
     for first in range(0, lanes, 16):
+        due = matching_bytes(turns, first, turn)
+        if due == 0:
+            continue
         sums = simd.splat(np.float32(0))
         for axis in range(box.shape[1]):
             values = simd.load16(visits.leading, axis * lanes + first)
@@ -190,9 +193,8 @@ def _near_box(
             )
             gaps = values - inside
             sums = sums + (gaps * gaps if squared else abs(gaps))
-        near = simd.at_most(sums, simd.load16(state.box_bounds, first))
-        near &= matching_bytes(turns, first, turn)
-        count += list_lanes(state.live, count, near, first)
+        near = due & simd.at_most(sums, simd.load16(state.box_bounds, first))
+        count += store_chosen(state.live, count, count_from(first), near)
     return count
 
 
@@ -244,7 +246,11 @@ def _scan(
         _set_box_bound(state, visits, batch, query)
     for visit in range(len(order)):
         tile, full = order[visit], False
-        count = _near_box(state, tiles.boxes[tile], visits.turns[tile], visits, turn, batch.squared)
+        box, turns = tiles.boxes[tile], visits.turns[tile]
+        if batch.squared:  # As a constant, it is not tested in the inner loop.
+            count = _near_box(state, box, turns, visits, turn, True)
+        else:
+            count = _near_box(state, box, turns, visits, turn, False)
         # The tiles of the early turns are a query's nearest, where coarse levels rule out little.
         for level in range(levels - 1 if turn else 0, levels):
             if count == 0:
@@ -275,9 +281,9 @@ def _scan(
                     if found.counts[query] >= state.next_bet[query]:
                         bet_on_estimates(batch, query, found, state.bet_on)
                         _set_box_bound(state, visits, batch, query)
-                        state.next_bet[query] = max(found.counts[query], state.bet_on) * 5 // 4 + 4
+                        state.next_bet[query] = max(found.counts[query], state.bet_on) * 3 // 2 + 2
                     full |= found.counts[query] > room
-            count = np.int64(kept)
+            count = int(np.int64(kept))
         if full:
             return visit + 1
     return len(order)
