@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from shardscore.api import run
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
@@ -23,9 +25,12 @@ def evaluate(
 
 def export_features(job: Any, out: str | os.PathLike[str], *, store: Location = None) -> list[Path]:
     """Write the features of a job with an encoder. `job` is its id, name, handle or result."""
-    from shardscore.jobs.encoding.export import write_features
-    from shardscore.jobs.reports.export import writing_in
+    from shardscore.jobs.encoding.export import FILE_NAMES, write_features
+    from shardscore.jobs.reports.destination import check_out, staged
 
     found = getattr(job, "_job", None) or Job.find(open_store(store), job)
-    with writing_in(out) as folder:
-        return write_features(found, folder)
+    found.require_success()
+    check_out(out, msgspec.structs.asdict(found.spec), names=FILE_NAMES)
+    with staged(out) as stage:
+        names = write_features(found, stage)
+    return [Path(out).expanduser() / name for name in names]

@@ -73,3 +73,27 @@ def onnx_export(path, cnn):
     weights |= {"dense": dense, "dense_bias": dense_bias}
     inputs = [tensor("pictures", ["rows", 1, *cnn.input_shape[1:3]])]
     return onnx_model(path, nodes, inputs, ["logits"], weights)
+
+
+def counting_model(body, version=None):
+    """A Python model that notes each load and batch in a file, whatever process it runs in."""
+    name = python_model(
+        f"import os\nversion = {version!r}\n"
+        "def note(what, count):\n"
+        "    with open(f'{__name__}.{what}', 'a') as file:\n"
+        "        print(count, file=file)\n"
+        "def load():\n"
+        "    note('loads', os.getpid())\n"
+        "    return score\n"
+        "def score(batch):\n"
+        "    note('rows', len(batch))\n" + textwrap.indent(textwrap.dedent(body), "    ")
+    )
+    return f"python:{name}:load"
+
+
+def noted(reference, what):
+    """Take the notes that a `counting_model` has made since this was last called."""
+    file = Path(f"{reference.split(':')[1]}.{what}")
+    counts = list(map(int, file.read_text().split())) if file.exists() else []
+    file.unlink(missing_ok=True)
+    return counts

@@ -18,18 +18,19 @@ from shardscore.jobs.results.shard_result import split_rejected
 from shardscore.storage.columns import label_column, single_chunk, to_arrow, to_numpy
 from shardscore.storage.readers.source import batch_rows
 
+FILE_NAMES = ("train-features.parquet", "test-features.parquet")
 _OWN_COLUMNS = ("row", "label", "features")
 
 
-def write_features(job: Job, folder: Path) -> list[Path]:
-    job.require_success()
+def write_features(job: Job, folder: Path) -> list[str]:
+    """Return the names of the files."""
     if not job.spec.encoder:
         raise InputError(f"Job {job.id} had no --encoder, so it made no features.")
-    files = {folder / "train-features.parquet": _training_tables(job)}
+    files = {FILE_NAMES[0]: _training_tables(job)}
     if job.spec.test:
-        files[folder / "test-features.parquet"] = _test_tables(job)
-    for path, tables in files.items():
-        with open(path, "wb") as file:
+        files[FILE_NAMES[1]] = _test_tables(job)
+    for name, tables in files.items():
+        with open(folder / name, "wb") as file:
             write_parquet(tables, file)
     return list(files)
 

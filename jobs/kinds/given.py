@@ -14,13 +14,11 @@ if TYPE_CHECKING:
     from shardscore.jobs.submit.submission import Submission
     from shardscore.storage.readers import Batch
 
-_NEEDS_SCORES = ("log_loss", "calibration", "roc_auc", "average_precision")
-
 
 class Given(Kind):
     name = "given"
     options = ("prediction", "scores", "model_scores", "classes")
-    trains = False
+    trains, reads_features = False, False
     command, argument = "evaluate", "test"
     purpose = "`shardscore evaluate`"
 
@@ -32,13 +30,14 @@ class Given(Kind):
         return {"features": "a model's input", **dict.fromkeys(idle, "--scores")}
 
     def submit(self, submission: "Submission") -> Prepared:
+        from shardscore.jobs.evaluate.requirements import parse_requirement
         from shardscore.jobs.kinds.given_columns import given_model
 
         spec = submission.spec
         if spec.model_from:
             raise InputError("Predictions that already exist have no model. Drop --model-from.")
         for gate in () if spec.scores else spec.require:
-            if gate.strip().startswith(_NEEDS_SCORES):
+            if parse_requirement(gate).needs_scores:
                 raise InputError(
                     f"--require {gate} needs scores. Name their columns with --scores."
                 )

@@ -31,7 +31,12 @@ class _Contents(NamedTuple):
 
 def given_model(source: Source, spec: JobSpec) -> Model:
     """Read the whole input once, since its classes must be known before a shard is counted."""
-    contents, layout = _read(source, spec), source.layout
+    if (layout := source.layout).label in layout.predictions:
+        raise InputError(
+            f"Column {layout.label!r} cannot be both the label and the prediction. Name the true "
+            "labels with --label."
+        )
+    contents = _read(source, spec)
     if names := class_names(spec.classes):
         outputs = as_labels(names)
         if spec.scores:

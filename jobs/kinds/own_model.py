@@ -29,7 +29,7 @@ from shardscore.workers.models.own.forms.base import LoadedModel
 from shardscore.workers.models.own.inputs import picture_size
 from shardscore.workers.models.own.predictors import TriedModel
 from shardscore.workers.models.own.reference import form_of, is_allowed, require_allowed
-from shardscore.workers.models.own.trial import TRIAL_ROWS, try_model
+from shardscore.workers.models.own.trial import trial_rows, try_model
 from shardscore.workers.models.own.usage import ModelSetup, RowFormat
 
 Kept = TypeVar("Kept")
@@ -165,7 +165,7 @@ class OwnModel:
 
 def _sample(source: Source) -> Array:
     """Usable rows from all over the first batch, since neighbouring rows are often alike."""
-    parts, wanted, reason = [], TRIAL_ROWS, "it is empty"
+    parts, wanted, reason = [], trial_rows(source.layout.width), "it is empty"
     for batch in source.batches():
         usable = np.delete(np.arange(len(batch.features)), list(batch.problems))
         count = min(len(usable), wanted)
@@ -173,6 +173,6 @@ def _sample(source: Source) -> Array:
         reason = next(iter(batch.problems.values()), reason)
         if (wanted := wanted - count) == 0:
             break
-    if wanted == TRIAL_ROWS:
+    if not any(len(part) for part in parts):
         raise InputError(f"There are no usable rows in {source.name}: {reason}.")
     return np.concatenate(parts)

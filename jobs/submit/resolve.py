@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from shardscore.errors import InputError, JobFailedError
+from shardscore.jobs.evaluate.requirements import check_requirements
 from shardscore.jobs.job import JOB_ID, Job
 from shardscore.jobs.kinds import KINDS, kind_of
 from shardscore.jobs.kinds.base import Kind
@@ -66,6 +67,7 @@ def resolve(
     if spec.test is None and kind.needs_test_set(spec):
         raise InputError("Give the rows to score with --test, or predict --train with --folds 5.")
     check_spec(spec)
+    check_requirements(spec, [])
     return spec, earlier
 
 

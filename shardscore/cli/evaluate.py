@@ -6,6 +6,7 @@ import click
 
 from shardscore import evaluation
 from shardscore.cli import options as shared
+from shardscore.cli.help import GroupedCommand
 from shardscore.cli.options import setting
 from shardscore.cli.show import Destination, progress_bar, show
 
@@ -19,7 +20,7 @@ _EVALUATE_OPTIONS = frozenset(
 )
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("file", type=click.Path(readable=False))
 @shared.some_job_options(_EVALUATE_OPTIONS.__contains__)
 @shared.output_options
@@ -32,9 +33,11 @@ def evaluate(file: str, **options: Any) -> int:
       shardscore evaluate predictions.csv --prediction guess --min-accuracy 0.9
       shardscore evaluate predictions.csv --prediction guess --scores p_cat,p_dog --out results
     """
+    options["test"] = file  # So that --out is checked against it.
     destination = Destination.take(options)
     with progress_bar("Reading") as progress:
-        result = evaluation.evaluate(file, store=setting("store"), progress=progress, **options)
+        data, store = options.pop("test"), setting("store")
+        result = evaluation.evaluate(data, store=store, progress=progress, **options)
     return destination.deliver(result)
 
 

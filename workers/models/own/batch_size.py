@@ -4,6 +4,7 @@ import re
 
 _FIRST_ROWS = 16
 _MOST_ROWS = 2**14
+_NOISE = 0.03  # A larger batch has to gain more than this share to count as faster.
 _LONGEST_SECONDS = 2.0
 _LEAST_SECONDS_AT_A_SIZE = 0.01
 # PyTorch and ONNX Runtime raise the same type for this as for any other failure.
@@ -42,7 +43,8 @@ class BatchSize:
             return
         self._rows_per_second[rows] = rows / max(min(self._seconds), 1e-9)
         self._seconds.clear()
-        fastest = max(self._rows_per_second, key=self._rows_per_second.__getitem__)
+        good_speed = max(self._rows_per_second.values()) * (1 - _NOISE)
+        fastest = min(size for size, speed in self._rows_per_second.items() if speed >= good_speed)
         if rows >= 4 * fastest or 2 * rows > self._most or seconds > _LONGEST_SECONDS:
             self.rows, self._searching = fastest, False
         else:

@@ -57,10 +57,10 @@ class BatchRunner:
         most_rows = resources.memory_bytes // (_row_bytes(model, setup) * _MEMORY_PER_INPUT_BYTE)
         self._size = BatchSize(most_rows, self._feeder.fixed_rows)
 
-    def run(self, rows: Array) -> Outputs:
-        outputs = Outputs()
+    def run(self, rows: Array, least_batches: int = 1) -> Outputs:
+        outputs, most_rows = Outputs(), -(-len(rows) // least_batches)
         with _ONE_AT_A_TIME:
-            self._run_in_batches(rows, slice(0, len(rows)), len(rows), outputs)
+            self._run_in_batches(rows, slice(0, len(rows)), most_rows, outputs)
         return outputs
 
     def _run_in_batches(self, rows: Array, part: slice, most_rows: int, outputs: Outputs) -> None:

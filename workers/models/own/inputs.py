@@ -171,7 +171,9 @@ def _along_channels(numbers: list[float], option: str, values: Array) -> Array:
             f"{option} has {len(numbers)} values, but the model gets rows of shape "
             f"{_spell(values.shape[1:])}. Give one value, or one for each channel or column."
         )
-    return np.array(numbers, values.dtype).reshape(-1, *[1] * (values.ndim - 1 - axis))
+    along_axis = np.array(numbers, values.dtype).reshape(-1, *[1] * (values.ndim - 1 - axis))
+    # Spelled out for a whole row, since NumPy is several times slower along a short last axis.
+    return np.broadcast_to(along_axis, values.shape[1:] or (1,)).copy()
 
 
 def _cast(values: Array, input: ModelInput) -> Array:

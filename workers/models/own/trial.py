@@ -15,6 +15,13 @@ from shardscore.workers.models.own.tracebacks import model_error
 from shardscore.workers.models.own.usage import ModelSetup, TrialResult
 
 TRIAL_ROWS = 32
+_TRIAL_PICTURES, _LARGE_ROW_VALUES = 8, 2**15
+_BATCHES = 2  # The first is slow, so only the second shows what a row costs.
+
+
+def trial_rows(width: int) -> int:
+    """Fewer of large pictures, whose models are slow."""
+    return TRIAL_ROWS if width < _LARGE_ROW_VALUES else _TRIAL_PICTURES
 
 
 def try_model(
@@ -72,10 +79,10 @@ def _first_setup_that_runs(
     model: LoadedModel, setup: ModelSetup, rows: Array, resources: Resources
 ) -> tuple[ModelSetup, Outputs]:
     """A model that states no input shape gets pictures as they are, or flat if it takes none so."""
-    outputs = BatchRunner(model, setup, resources).run(rows)
+    outputs = BatchRunner(model, setup, resources).run(rows, _BATCHES)
     if not outputs.parts and model.inputs[0].shape is None and len(setup.rows.shape) > 1:
         flat = replace(setup, rows=replace(setup.rows, shape=[math.prod(setup.rows.shape)]))
-        flat_outputs = BatchRunner(model, flat, resources).run(rows)
+        flat_outputs = BatchRunner(model, flat, resources).run(rows, _BATCHES)
         if flat_outputs.parts:
             return flat, flat_outputs
     return setup, outputs
