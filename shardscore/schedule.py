@@ -148,7 +148,10 @@ def _unknown(store: Store, name: str) -> InputError:
 
 
 def _change(
-    name: str, broker: "Broker", event: Callable[[Schedule], log.Event], hold: str | None = None
+    name: str,
+    broker: "Broker",
+    event: Callable[[Schedule], log.Event],
+    skip_reason: str | None = None,
 ) -> Schedule:
     """Account for the slots up to now, then append an event made from the state as it stands."""
     schedule = Schedule(broker.store, name)
@@ -156,7 +159,7 @@ def _change(
         if schedule.definition is None:
             raise _unknown(schedule.store, name)
         schedule.store.mark_current_format()
-        advance(schedule, datetime.now(UTC), hold=hold)
+        advance(schedule, datetime.now(UTC), skip_reason=skip_reason)
         if schedule.definition and _append(broker, schedule, event(schedule)):
             return schedule
 
@@ -164,7 +167,7 @@ def _change(
 def pause(name: str, *, store: Location = None, broker: str | None = None) -> None:
     """Skip the schedule's slots until it is resumed."""
     opened = _for_writing(store, broker)
-    _change(name, opened, lambda _: log.Paused(True), hold="the schedule was paused")
+    _change(name, opened, lambda _: log.Paused(True), skip_reason="the schedule was paused")
 
 
 def resume(name: str, *, store: Location = None, broker: str | None = None) -> None:
@@ -174,7 +177,7 @@ def resume(name: str, *, store: Location = None, broker: str | None = None) -> N
 def remove(name: str, *, store: Location = None, broker: str | None = None) -> None:
     """Stop the schedule for good. Its history stays readable, and its jobs stay until `gc`."""
     opened = _for_writing(store, broker)
-    _change(name, opened, lambda _: log.Removed(), hold="the schedule was removed")
+    _change(name, opened, lambda _: log.Removed(), skip_reason="the schedule was removed")
 
 
 def run_now(name: str, *, store: Location = None, broker: str | None = None) -> str:
@@ -193,7 +196,7 @@ def run_now(name: str, *, store: Location = None, broker: str | None = None) -> 
         now = datetime.now(UTC)
         return log.Claimed(now, job_id, schedule.definition.options_for(now, schedule.pinned), True)
 
-    schedule = _change(name, opened, claim, hold="a run was started by hand")
+    schedule = _change(name, opened, claim, skip_reason="a run was started by hand")
     if cause := fire(schedule, job_id, opened):
         raise InputError(cause)
     return job_id

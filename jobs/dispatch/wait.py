@@ -42,7 +42,7 @@ class _Waiter:
         self._broker, self._job, self._progress, self._mend = broker, job, progress, mend
         self._started = time.monotonic()
         self._next_check, self._next_progress = 0.2, 0.0
-        self._said: str | None = None
+        self._last_note: str | None = None
 
     def waited(self) -> float:
         return time.monotonic() - self._started
@@ -57,7 +57,7 @@ class _Waiter:
                 self._next_check = self.waited() + 1
                 return self._check()
         except (BrokerError, StoreUnavailableError) as error:
-            self._say(f"{error} Still waiting.")
+            self._tell_user(f"{error} Still waiting.")
         return None
 
     def _show_progress(self) -> None:
@@ -78,10 +78,10 @@ class _Waiter:
             self._mend()
         elif job.is_active():
             reconcile(broker, [job])
-            self._say(why_waiting(broker, job) if self.waited() > _QUIET_SECONDS else None)
+            self._tell_user(why_waiting(broker, job) if self.waited() > _QUIET_SECONDS else None)
         return None
 
-    def _say(self, note: str | None) -> None:
-        if note and note != self._said:
+    def _tell_user(self, note: str | None) -> None:
+        if note and note != self._last_note:
             log.warning("%s", note)
-        self._said = note
+        self._last_note = note

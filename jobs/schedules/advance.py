@@ -22,14 +22,16 @@ from shardscore.storage.store import Store
 _SLOTS_AN_EVENT = 10_000
 
 
-def advance(schedule: Schedule, now: datetime, *, hold: str | None = None) -> None:
-    """Record the last run's end and account for each due slot. `hold` is a reason to start none."""
+def advance(schedule: Schedule, now: datetime, *, skip_reason: str | None = None) -> None:
+    """Record the last run's end and account for each due slot. With a `skip_reason`, start none."""
     schedule.refresh()
-    while event := ended(schedule) or _due(schedule, now, hold):
+    while event := finish_of_current_run(schedule) or _event_for_due_slots(
+        schedule, now, skip_reason
+    ):
         schedule.append(event)
 
 
-def ended(schedule: Schedule) -> Finished | None:
+def finish_of_current_run(schedule: Schedule) -> Finished | None:
     if schedule.current is None:
         return None
     job = Job(schedule.store, schedule.current.claim.job_id)
@@ -56,18 +58,20 @@ def ended(schedule: Schedule) -> Finished | None:
     )
 
 
-def _due(schedule: Schedule, now: datetime, hold: str | None) -> Event | None:
+def _event_for_due_slots(
+    schedule: Schedule, now: datetime, skip_reason: str | None
+) -> Event | None:
     if (definition := schedule.definition) is None:
         return None
-    slots = takewhile(lambda slot: slot <= now, definition.slots_after(schedule.accounted))
+    slots = takewhile(lambda slot: slot <= now, definition.slots_after(schedule.accounted_until))
     if not (due := list(islice(slots, _SLOTS_AN_EVENT))):
         return None
     if schedule.paused:
         return Skipped(due, "the schedule was paused")
     if len(due) > 1:
         return Skipped(due[:-1], "no worker was running")
-    if schedule.current or hold:
-        return Skipped(due, hold or "the last run had not finished")
+    if schedule.current or skip_reason:
+        return Skipped(due, skip_reason or "the last run had not finished")
     return Claimed(due[0], new_job_id(), definition.options_for(due[0], schedule.pinned))
 
 

@@ -50,7 +50,8 @@ def fire(
     except JobFailedError as error:  # The job has recorded it, unless a rival has taken over.
         return str(error)
     except Exception as error:
-        give_up(Job(schedule.store, job_id), outcome := failure(error))
+        outcome = failure(error)
+        give_up(Job(schedule.store, job_id), outcome)
         return outcome.error
     enqueue(broker, job)
     return None

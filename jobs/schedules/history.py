@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardscore.jobs.job import Job
-from shardscore.jobs.schedules.advance import ended
+from shardscore.jobs.schedules.advance import finish_of_current_run
 from shardscore.jobs.schedules.log import Finished, Run, Schedule
 from shardscore.jobs.spec import JobSpec
 
@@ -34,7 +34,7 @@ def _so_far(schedule: Schedule, run: Run) -> Finished:
     """How the current run stands. It may have ended without the log saying so yet."""
     job = Job(schedule.store, run.claim.job_id)
     has_started = job.store.exists(job.path("started"))
-    return ended(schedule) or Finished("running" if has_started else "queued")
+    return finish_of_current_run(schedule) or Finished("running" if has_started else "queued")
 
 
 def _blank_row(schedule: Schedule, finish: Finished) -> dict[str, Any]:

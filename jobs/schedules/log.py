@@ -109,13 +109,13 @@ class Schedule:
         self.definition: Definition | None = None
         self.paused = False
         self.pinned: str | None = None
-        self.accounted = datetime.min.replace(tzinfo=UTC)
+        self.accounted_until = datetime.min.replace(tzinfo=UTC)
         """Every slot up to this time is in the log."""
         self.runs: dict[str, Run] = {}
         self.skips: list[Skipped] = []
         self.current: Run | None = None
         """The run that has not finished, of which there is at most one."""
-        self.unalerted: dict[str, tuple[Run, str]] = {}
+        self.owed_alerts: dict[str, tuple[Run, str]] = {}
         """The runs that are owed an alert, with the variable that holds its URL."""
         self.length = 0
         self._input_hash: str | None = None
@@ -143,22 +143,22 @@ class Schedule:
     def _apply(self, event: Event) -> None:
         match event:
             case Defined(definition, time):
-                self.definition, self.accounted = definition, max(self.accounted, time)
+                self.definition, self.accounted_until = definition, max(self.accounted_until, time)
             case Removed():
                 self.definition, self.paused, self.pinned = None, False, None
             case Paused(paused):
                 self.paused = paused
             case Skipped(slots):
                 self.skips.append(event)
-                self.accounted = slots[-1]
+                self.accounted_until = slots[-1]
             case Claimed(slot, job_id, _, manual):
                 self.current = self.runs[job_id] = Run(event, self._input_hash)
-                self.accounted = self.accounted if manual else slot
+                self.accounted_until = self.accounted_until if manual else slot
             case Finished() if self.current:
                 self._finish(self.current, event)
             case Alerted(job_id, result):
                 self.runs[job_id].alert = result
-                self.unalerted.pop(job_id, None)
+                self.owed_alerts.pop(job_id, None)
             case Accepted(job_id):
                 self.pinned = job_id
 
@@ -169,7 +169,7 @@ class Schedule:
             return
         if finish.is_bad and self.definition.notify_env:
             run.alert = "pending"
-            self.unalerted[run.claim.job_id] = run, self.definition.notify_env
+            self.owed_alerts[run.claim.job_id] = run, self.definition.notify_env
         if finish.is_good and self.can_pin(run):
             self.pinned = self.pinned or run.claim.job_id
 

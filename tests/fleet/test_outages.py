@@ -96,7 +96,7 @@ def test_an_unreadable_job_or_schedule_stops_nothing_else(cluster, cli):
     rewrite(store, "schedules/newer-event/00000000.json", lambda event: event.update(type="novel"))
     with_option = Schedule(store, "newer-option")
     definition = Definition(cron="* * * * * *", options=options | {"novelty": 1})
-    with_option.append(Defined(definition, with_option.accounted))
+    with_option.append(Defined(definition, with_option.accounted_until))
 
     broker = Broker(cluster.url, store)
     for _ in range(MOST_TRIES + 1):

@@ -74,9 +74,10 @@ class Fleet:
         self._broker, self._settings = broker, worker_settings
         self._workers: list[_Worker] = []
         self._started = 0
-        self._hold_until = 0.0
+        self._no_starts_until = 0.0
         # A bad setting stops the fleet here, not each worker as it starts.
-        machine.threads(), machine.memory_bytes(), settings.step_seconds()
+        for read_setting in (machine.threads, machine.memory_bytes, settings.step_seconds):
+            read_setting()
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -91,12 +92,12 @@ class Fleet:
                 roster.count_sharers(machine.host_id(), groups, worker.name, leaving=True)
             if not worker.leaving and size:
                 log.warning("Worker %s ended (status %s).", worker.name, worker.process.returncode)
-                self._hold_until, self.deaths = time.monotonic() + 0.5, self.deaths + 1
+                self._no_starts_until, self.deaths = time.monotonic() + 0.5, self.deaths + 1
         staying = [worker for worker in self._workers if not worker.leaving]
         for worker in staying[size:]:
             worker.leaving = True
             worker.process.terminate()
-        if time.monotonic() >= self._hold_until:
+        if time.monotonic() >= self._no_starts_until:
             for _ in range(size - len(staying)):
                 self._start()
 

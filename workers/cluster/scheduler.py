@@ -47,7 +47,8 @@ class Scheduler:
         with suppress(BrokerError):  # Slots are still accounted for while Redis is away.
             self._read_notices()
         for name, due in list(self._due.items()):
-            if due > (now := datetime.now(UTC)):
+            now = datetime.now(UTC)
+            if due > now or not self._has_turn(name):
                 continue
             try:
                 self._due[name] = self._attend(name, now)
@@ -67,6 +68,13 @@ class Scheduler:
         if trial := alerts.requested_trial(broker, self._name):
             self._senders.submit(alerts.answer_trial, broker, trial)
 
+    def _has_turn(self, name: str) -> bool:
+        """Supervisors take turns to watch an unfinished run, so that more of them cost no more."""
+        with suppress(BrokerError):
+            if name in self._schedules and self._schedules[name].current:
+                return self._broker.notices.put(f"watching:{name}", True, 0.4, if_absent=True)
+        return True
+
     def _attend(self, name: str, now: datetime) -> datetime:
         """Do what a schedule needs now, and return when it will need more."""
         schedule = self._schedules.get(name) or Schedule(self._broker.store, name)
@@ -78,15 +86,15 @@ class Scheduler:
         if self._pruned_at.get(name) != schedule.length:
             prune(schedule)
             self._pruned_at[name] = schedule.length
-        if schedule.current or schedule.unalerted:
+        if schedule.current or schedule.owed_alerts:
             return now
         if schedule.definition is None:
             return _NEVER
-        return next(schedule.definition.slots_after(schedule.accounted), _NEVER)
+        return next(schedule.definition.slots_after(schedule.accounted_until), _NEVER)
 
     def _alert(self, schedule: Schedule) -> None:
         broker = self._broker
-        for job_id, (run, variable) in list(schedule.unalerted.items()):
+        for job_id, (run, variable) in list(schedule.owed_alerts.items()):
             if job_id not in self._alerts:
                 able = alerts.fleets_with(broker, variable)
                 if able and variable not in alerts.webhook_variables():
@@ -95,7 +103,7 @@ class Scheduler:
                     continue
                 self._alerts[job_id] = self._senders.submit(alerts.deliver, schedule, run, variable)
             if self._alerts[job_id].done():
-                while job_id in schedule.unalerted:
+                while job_id in schedule.owed_alerts:
                     schedule.append(Alerted(job_id, self._alerts[job_id].result()))
                 log.info("Alert for job %s: %s.", job_id, self._alerts.pop(job_id).result())
 

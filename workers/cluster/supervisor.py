@@ -113,8 +113,10 @@ class Supervisor:
                 duty()
                 said = None
             except Exception as error:  # A duty that has died would strand every job.
-                if (trouble := failure(error).error) != said:
-                    log.warning("%s", said := trouble)
+                trouble = failure(error).error
+                if trouble != said:
+                    log.warning("%s", trouble)
+                said = trouble
             time.sleep(_DUTY_SECONDS)
 
     def _beat(self) -> None:
