@@ -335,3 +335,12 @@ def test_named_data_is_downloaded_once_and_checked(data_folder, monkeypatch):
 @pytest.mark.parametrize("kind", [list, np.array, pd.Series])
 def test_a_model_may_be_given_a_list_of_texts(kind):
     assert read(kind(["a cat", "a dog"]), for_model=True).rows == [["a cat"], ["a dog"]]
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_npy_headers_are_read_without_ast_which_threads_can_break(version, monkeypatch):
+    with open("rows.npy", "wb") as file:
+        np.lib.format.write_array(file, SETS["test"][0].astype(">i2"), version)
+    with monkeypatch.context() as patch:
+        patch.delattr("ast.literal_eval")
+        assert read("rows.npy").rows == SETS["test"][0].tolist()

@@ -79,9 +79,9 @@ def test_a_table_among_folders_of_pictures_is_asked_about():
 
 def test_different_sizes_are_asked_about_or_resized():
     by_class("same"), by_class("mixed", [(4, 6), (4, 6), (9, 5)]), by_class("other", [(8, 8)])
-    with pytest.raises(InputError, match=r"9x5.*4x6.*--image-size"):
+    with pytest.raises(InputError, match=r"9x5.*4x6.*image_size"):
         shardscore.run("mixed", "same", k=1)
-    with pytest.raises(InputError, match=r"8x8.*4x6.*--image-size"):
+    with pytest.raises(InputError, match=r"8x8.*4x6.*image_size"):
         shardscore.run("same", "other", k=1)
     assert shardscore.run("mixed", "other", k=1, image_size="5x3").report["correct"] == 2
     reasons = shardscore.run("same", "mixed", k=1).rejected["reason"].to_pylist()
@@ -170,7 +170,7 @@ def test_arrays_are_resized_as_picture_files_are(pixels):
 
 def test_rows_of_another_shape_are_asked_about_and_flat_rows_are_not():
     x, y = RANDOM.random((6, 2, 2, 3)), np.arange(6) % 2
-    with pytest.raises(InputError, match=r"3x2x2.*2x2x3.*--accept shape"):
+    with pytest.raises(InputError, match=r"3x2x2.*2x2x3.*accept=.*shape"):
         shardscore.run((x, y), (x.transpose(0, 3, 1, 2), y), k=1)
     for test, accept in (((6, 3, 2, 2), ["shape"]), ((6, 12), []), ((6, 1, 2, 2, 3), [])):
         result = shardscore.run((x, y), (x.reshape(test), y), k=1, accept=accept)

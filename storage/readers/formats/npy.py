@@ -1,8 +1,8 @@
 """NumPy's `.npy`, and IDX, which differs only in its header."""
 
 import math
+import re
 import struct
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Any
@@ -17,7 +17,11 @@ from shardscore.storage.readers.source import Matrix
 
 NPY_MAGIC, IDX_MAGIC = b"\x93NUMPY", b"\0\0"
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_MOST_HEADER_BYTES = 2**16
+_NPY_FIELD = re.compile(r"'(\w+)':('[<>|=]?[biufcmMOSUV]\d*(?:\[\w+\])?'|True|False|\([\d,L]*\))")
 
+Header = tuple[tuple[int, ...], bool, np.dtype[Any]]
+"""The shape, whether the values are stored by columns, and their type."""
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
@@ -53,20 +57,29 @@ def stream_array(
     return ArrayRows(name, shape, dtype, read, obstacle)
 
 
-def _header(name: str, stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """The shape, whether the values are stored by columns, and their type."""
+def _header(name: str, stream: IO[bytes]) -> Header:
     magic = stream.read(4)
     try:
-        if magic.startswith(IDX_MAGIC):
-            shape = struct.unpack(f">{magic[3]}I", stream.read(4 * magic[3]))
-            return shape, False, np.dtype(_IDX_TYPES[magic[2]])
-        read_header = {
-            NPY_MAGIC + b"\1": np.lib.format.read_array_header_1_0,
-            NPY_MAGIC + b"\2": np.lib.format.read_array_header_2_0,
-        }[(magic + stream.read(4))[:7]]
-        with warnings.catch_warnings(action="ignore"):
-            return read_header(stream)
-    except Exception:  # NumPy's header parser raises half a dozen unrelated types.
+        return _idx_header(magic, stream) if magic.startswith(IDX_MAGIC) else _npy_header(stream)
+    except (LookupError, OverflowError, TypeError, ValueError, struct.error):
         raise InputError(
-            f"{name} has no valid NumPy or IDX header with rows. Export it again."
+            f"{name} has no valid NumPy or IDX header with rows of plain values. Export it again."
         ) from None
+
+
+def _idx_header(magic: bytes, stream: IO[bytes]) -> Header:
+    shape = struct.unpack(f">{magic[3]}I", stream.read(4 * magic[3]))
+    return shape, False, np.dtype(_IDX_TYPES[magic[2]])
+
+
+def _npy_header(stream: IO[bytes]) -> Header:
+    """NumPy's own parser uses `ast`, which in Python 3.11 can fail when threads use it at once."""
+    length_bytes = {b"PY\1": 2, b"PY\2": 4, b"PY\3": 4}[stream.read(4)[:3]]
+    length = int.from_bytes(stream.read(length_bytes), "little")
+    if length > _MOST_HEADER_BYTES:
+        raise ValueError("the header is too long")
+    text = stream.read(length).decode().replace('"', "'").replace(" ", "")
+    fields = dict(_NPY_FIELD.findall(text))
+    shape = tuple(map(int, re.findall(r"\d+", fields["shape"])))
+    by_columns = {"True": True, "False": False}[fields["fortran_order"]]
+    return shape, by_columns, np.dtype(fields["descr"].strip("'"))
