@@ -22,6 +22,7 @@ from shardscore.jobs.schedules.log import Schedule
 from shardscore.jobs.spec import read_toml
 from shardscore.storage import open_store
 from shardscore.storage.store import Location, Store, StoreUnavailableError
+from shardscore.wording import naming_keywords
 
 if TYPE_CHECKING:
     from shardscore.jobs.dispatch.broker import Broker
@@ -59,6 +60,7 @@ def _append(broker: "Broker", schedule: Schedule, event: log.Event) -> bool:
     return written
 
 
+@naming_keywords
 def add(
     name: str,
     *,
@@ -83,6 +85,7 @@ def add(
     return _define(opened, schedule, definition)
 
 
+@naming_keywords
 def apply(
     file: str | os.PathLike[str], *, store: Location = None, broker: str | None = None
 ) -> list[dict[str, Any]]:
@@ -180,6 +183,7 @@ def remove(name: str, *, store: Location = None, broker: str | None = None) -> N
     _change(name, opened, lambda _: log.Removed(), skip_reason="the schedule was removed")
 
 
+@naming_keywords
 def run_now(name: str, *, store: Location = None, broker: str | None = None) -> str:
     """Submit a run outside the schedule's slots, and return its job id."""
     from shardscore.jobs.schedules.firing import fire
@@ -202,6 +206,7 @@ def run_now(name: str, *, store: Location = None, broker: str | None = None) -> 
     return job_id
 
 
+@naming_keywords
 def accept(
     name: str, job_id: str | None = None, *, store: Location = None, broker: str | None = None
 ) -> str:
@@ -219,6 +224,7 @@ def accept(
     return str(_change(name, _for_writing(store, broker), pin).pinned)
 
 
+@naming_keywords
 def try_alert(name: str, *, store: Location = None, broker: str | None = None) -> str:
     """Post a test of the schedule's alert, and return who posted it."""
     from shardscore.jobs.dispatch.broker import shared_broker

@@ -118,7 +118,7 @@ def test_a_fleet_imports_only_the_modules_that_it_allows(cluster):
         options = ["--test", "data.npz", "--model-from", f"python:{module}:model"]
         assert command("schedule", "add", module, "--cron", "@yearly", *options).returncode == 0
         Path(f"{module}.imported").unlink()
-    with pytest.raises(shardscore.JobFailedError, match="--allow-python other"):
+    with pytest.raises(shardscore.JobFailedError, match=r"allow.python.{1,2}other"):
         shardscore.get_job(schedule.run_now("other")).wait(120)
     assert shardscore.get_job(schedule.run_now("allowed")).wait(120).report["rows"]["scored"] == 400
     assert not Path("other.imported").exists()

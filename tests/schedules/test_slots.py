@@ -152,6 +152,8 @@ def test_an_unlabelled_run_is_pinned_only_to_watch_for_drift(gate):
             schedule.accept("nightly")
         return
     assert second["gate_passed"] is False
+    assert second["drift"] == shardscore.get_job(second["job_id"]).result().report["drift"]
+    assert second["drift"]["measures"]["predictions"]["tripped"]
     assert schedule.accept("nightly") == second["job_id"]
 
 
@@ -200,7 +202,8 @@ def test_slow_decay_fails_against_the_pin_until_it_is_accepted(cli):
 
 
 def test_the_commands(cli, monkeypatch):
-    job = ["--train", "train.csv", "--test", "train.csv", "--k", 1, "--baseline", "pinned"]
+    Path("test.csv").write_text("x,label\n1,a\n8,b\n")
+    job = ["--train", "train.csv", "--test", "test.csv", "--k", 1, "--baseline", "pinned"]
     added = cli(
         "schedule", "add", "yearly", "--cron", "0 2 1 1 *", "--timezone", "Europe/Paris", *job
     )
@@ -235,10 +238,10 @@ def test_a_file_is_applied_repeatably():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"cron": "nightly"}, "--cron"),
-        ({"cron": "0 0 30 2 *"}, "--cron"),
+        ({"cron": "nightly"}, "cron="),
+        ({"cron": "0 0 30 2 *"}, "cron="),
         ({"timezone": "Paris"}, "Europe/Paris"),
-        ({"k": 3}, "--k is 3"),
+        ({"k": 3}, "`k` is 3"),
         ({"test": "absent.csv"}, "absent"),
         ({"notify_env": "http://127.0.0.1/secret"}, "name of a variable"),
         ({"name": "../up"}, "cannot name"),
