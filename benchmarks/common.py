@@ -46,6 +46,32 @@ def embeddings() -> Data:
     return Data(*parts)
 
 
+def _made(name: str) -> Data:
+    """A data set that benchmarks/make_data.py has written."""
+    with np.load(DATA / f"{name}.npz") as arrays:
+        return Data(**arrays)
+
+
+def cnn_features() -> Data:
+    return _made("cnn-features")
+
+
+def shuttle() -> Data:
+    data = _made("shuttle")
+    return Data(data.train, data.train_labels.astype(int), data.test, data.test_labels.astype(int))
+
+
+def blended(data: Data, copies: int) -> Data:
+    """A larger training set: each row, several times, moved part of the way to one of its class."""
+    random, by_class = np.random.default_rng(0), np.argsort(data.train_labels, kind="stable")
+    train = np.tile(data.train, (copies, 1))
+    for part in np.split(train, copies)[1:]:
+        partners = np.empty_like(by_class)
+        partners[by_class] = np.lexsort((random.random(len(part)), data.train_labels))
+        part += random.uniform(0.2, 0.5, (len(part), 1)).astype("f4") * (part[partners] - part)
+    return data._replace(train=train, train_labels=np.tile(data.train_labels, copies))
+
+
 def labelled(train: Any, test: Any) -> Data:
     """Five classes that depend, with noise, on the first two features."""
     random = np.random.default_rng(1)

@@ -56,7 +56,7 @@ if __name__ == "__main__":
         )
         queries = data.test[:count]
         np.testing.assert_equal(ours.find(queries), theirs.find(queries))
-        seconds = best(partial(ours.neighbours, queries))
+        seconds = best(partial(ours.find, queries))
         with on_device(RESOURCES):
             tensors = (tf.constant(values, tf.float32) for values in (data.train, queries))
             others = {baseline.__name__.replace("_", " "): best(partial(baseline, *tensors), 1)}

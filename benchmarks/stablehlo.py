@@ -36,11 +36,11 @@ def check(folder: Path, metric: str) -> None:
     device, random = jax.devices()[0], np.random.default_rng(0)
     text = (folder / f"{metric}.mlir").read_text()
     loaded = device.client.compile_and_load(text, [device])
-    queries, lean, rows, base, error = (np.zeros(shape, np.float32) for shape in SHAPES)
+    queries, slopes, rows, base, error = (np.zeros(shape, np.float32) for shape in SHAPES)
     queries[:], rows[:] = (random.normal(3, 1, values.shape) for values in (queries, rows))
     base[:] = np.square(rows, dtype=float).sum(axis=0) * (metric == "l2")
     outputs = loaded.execute(
-        [jax.device_put(x, device) for x in (queries, lean, rows, base, error)]
+        [jax.device_put(x, device) for x in (queries, slopes, rows, base, error)]
     )
     worst, longest = 0.0, np.linalg.norm(rows, axis=0).max()
     for query, scores, columns in list(

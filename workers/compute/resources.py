@@ -24,6 +24,8 @@ class Resources:
     threads: int = 1
     memory_bytes: int = 2**32
     device: str = "cpu"
+    device_required: bool = False
+    """Whether the user asked for this device. If not, the CPU takes over from a GPU that fails."""
 
     def map(self, function: Callable[[Item], Out], items: Iterable[Item]) -> list[Out]:
         """Apply a function that releases the GIL to each item, on up to `threads` cores."""

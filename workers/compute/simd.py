@@ -177,25 +177,6 @@ def where_less(
     return builder.select(builder.fcmp_ordered("<", first, second), if_less, otherwise)
 
 
-@instruction(lambda array, values, divisors, reciprocals: values)
-def divide(
-    builder: Any, kinds: Any, array: Any, values: Any, divisors: Any, reciprocals: Any
-) -> Any:
-    """The bits of `values / divisors`, for values that derive from the array's elements.
-
-    Multiplying is quicker. One correction brings the product within a unit of the last place, and
-    by Markstein's theorem a second then rounds it correctly. That needs a fused multiply-add, and
-    no underflow or overflow, which the caller must rule out unless the array is float64.
-    """
-    if kinds[0].dtype == types.float64 or "fma" not in processor_features():
-        return builder.fdiv(values, divisors)
-    quotients = builder.fmul(values, reciprocals)
-    for _ in range(2):
-        remainders = call_lanewise(builder, "fma", builder.fneg(quotients), divisors, values)
-        quotients = call_lanewise(builder, "fma", remainders, reciprocals, quotients)
-    return quotients
-
-
 @instruction(lambda vector: vector)
 def nearest_whole(builder: Any, kinds: Any, vector: Any) -> Any:
     return call_lanewise(builder, "rint", vector)

@@ -26,14 +26,11 @@ class ScaledRows(NamedTuple):
     data: Array
     shift: Array
     scale: Array
-    reciprocal_scale: Array
     lengths: Array
     """Each scaled row's length, by which it is divided if `unit`."""
     runs: Array
     """The order of summation: (start, stop, pending sums to add afterwards) for each run."""
     scaled: bool
-    extreme: bool
-    """Whether scaling could underflow or overflow, so that `simd.divide` needs float64 rows."""
     unit: bool
     squared: bool
 
@@ -41,15 +38,10 @@ class ScaledRows(NamedTuple):
 def scale_rows(
     features: Array, metric: str, shift: Array, scale: Array, resources: Resources
 ) -> ScaledRows:
-    sizes = np.abs(np.concatenate([shift[shift != 0], scale]))
-    with np.errstate(all="ignore"):
-        reciprocal_scale = 1 / scale
     rows = ScaledRows(
         data=features,
         shift=shift,
         scale=scale,
-        reciprocal_scale=reciprocal_scale,
-        extreme=bool(sizes.min() < 1e-60 or sizes.max() > 1e60),
         lengths=np.empty(0),
         runs=_summation_order(features.shape[1]),
         scaled=bool(shift.any() or (scale != 1).any()),
@@ -60,8 +52,7 @@ def scale_rows(
 
 
 def scaled_like(training: ScaledRows, features: Array, resources: Resources) -> ScaledRows:
-    data = np.asarray(features, np.float64) if training.extreme else features
-    rows = training._replace(data=simd.loadable(data))
+    rows = training._replace(data=simd.loadable(features))
     if not rows.unit:
         return rows
     count, width = rows.data.shape
@@ -119,9 +110,8 @@ def eight_coordinates(
     """
     values = load8(rows.data, first + column)
     if scaled:
-        scale, reciprocal = load8(rows.scale, column), load8(rows.reciprocal_scale, column)
-        values = simd.divide(rows.data, values - load8(rows.shift, column), scale, reciprocal)
-    return simd.divide(rows.data, values, splat(length), splat(1 / length)) if unit else values
+        values = (values - load8(rows.shift, column)) / load8(rows.scale, column)
+    return values / splat(length) if unit else values
 
 
 @inline

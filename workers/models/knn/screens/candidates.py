@@ -5,7 +5,8 @@ only if its sketch distance is at most t + the row's error. For L2, squaring and
 
     (|row|² - error²) - 2t * error - 2 * query · row  <=  t² - |query|²
 
-which is the microkernel's `score <= bound` with slope 2t. For L1 the slope is 1 and the bound is t.
+which is the microkernel's `score <= bound`, with slope -2t. For L1, the slope is -1 and the
+bound is t.
 """
 
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ GIVEN_UP = -1.0
 """The threshold of a query that has cost too much, and is left to another screen."""
 SCORE, ROW_ERROR, ESTIMATE, ROW = range(4)
 _MOST_BUCKETS = 1024
-_FETCH_AHEAD = 2
+_FETCHED_BYTES = 8192  # About so much is on its way from memory while a row is measured.
 
 
 class QueryBatch(NamedTuple):
@@ -76,7 +77,7 @@ def make_batch(sketch: Sketch, encoded: Codes, threshold: Array) -> QueryBatch:
     words = max((sums.shape[1] for sums in first_sums), default=0)
     terms = np.empty((count, levels, START + words), np.float32)
     terms[:, :, :SLOPE] = encoded.terms
-    terms[:, :, STEP] = 2 * terms[:, :, STEP] if sketch.squared else -1
+    terms[:, :, STEP] = -2 * terms[:, :, STEP] if sketch.squared else 1
     for level, sums in enumerate(first_sums):
         terms.view(np.int32)[:, level, START : START + sums.shape[1]] = sums
     measured = np.zeros(count, np.int64)
@@ -100,13 +101,13 @@ def set_bounds(batch: QueryBatch, query: int, first_level: int) -> None:
     for level in range(first_level, batch.terms.shape[1]):
         terms = batch.terms[query, level]
         reach = (stretched + terms[ERROR]) * (1 + SLACK)
-        slope, bound = 1.0, reach
+        slope, bound = -1.0, reach
         if batch.threshold[query] == GIVEN_UP:
             bound = -np.inf
         elif reach > 1e18:
             slope, bound = 0.0, np.inf
         elif batch.squared:
-            slope = 2 * (reach + batch.product_error * np.sqrt(terms[BASE]))
+            slope = -2 * (reach + batch.product_error * np.sqrt(terms[BASE]))
             bound = reach * reach - terms[BASE] * (1 - SLACK)
         terms[SLOPE], terms[BOUND] = slope, bound
 
@@ -119,7 +120,7 @@ def _set_all_bounds(batch: QueryBatch) -> None:
 
 @inline
 def _within_bound(fields: Array, index: Any, terms: Array) -> Any:
-    score = np.float64(fields[SCORE, index]) - np.float64(terms[SLOPE]) * fields[ROW_ERROR, index]
+    score = np.float64(fields[SCORE, index]) + np.float64(terms[SLOPE]) * fields[ROW_ERROR, index]
     return score <= terms[BOUND]
 
 
@@ -151,7 +152,7 @@ def bet_on_estimates(batch: QueryBatch, query: int, found: Candidates, k: int) -
     terms, kept, capacity = batch.terms[query, -1], 0, fields.shape[1]
     for index in range(0, count, 16):
         errors = simd.load16(fields, ROW_ERROR * capacity + index)
-        scores = simd.load16(fields, SCORE * capacity + index) - simd.splat(terms[SLOPE]) * errors
+        scores = simd.load16(fields, SCORE * capacity + index) + simd.splat(terms[SLOPE]) * errors
         staying = simd.at_most(scores, terms[BOUND]) & ((1 << min(16, count - index)) - 1)
         for first in range(0, 4 * capacity, capacity):
             store_chosen(bits, first + kept, simd.load16(bits, first + index), staying)
@@ -210,6 +211,7 @@ def _refine(
     ends: Array,
 ) -> None:
     width, per_line = training.data.shape[1], 64 // training.data.itemsize
+    ahead = min(8, 1 + _FETCHED_BYTES // (width * training.data.itemsize))
     finest = batch.terms.shape[1] - 1
     for query in range(len(points)):
         count, found.counts[query] = found.counts[query], 0
@@ -221,9 +223,9 @@ def _refine(
             batch.terms[query, finest],
         )
         _order_roughly(fields[ESTIMATE], count, order, ends)
-        for turn in range(-_FETCH_AHEAD, count):
-            if turn + _FETCH_AHEAD < count:
-                coming = np.uint32(order[turn + _FETCH_AHEAD])
+        for turn in range(-ahead, count):
+            if turn + ahead < count:
+                coming = np.uint32(order[turn + ahead])
                 if _within_bound(fields, coming, terms):
                     for column in range(0, min(width, 64 * per_line) + per_line - 1, per_line):
                         simd.prefetch(training.data, rows[coming] * width + column)

@@ -33,7 +33,7 @@ from shardscore.workers.models.knn.screens.microkernel import QUERIES, TILE
 from shardscore.workers.models.knn.screens.sketch import Sketch, padded
 from shardscore.workers.models.knn.screens.tiles import Tiles, TileScan, Visits, pack
 
-_BATCH_QUERIES = 256
+_BATCH_QUERIES = 1024
 _BATCH_VALUES = 2**21  # A batch's points, and its candidates, each stay under this many.
 _BLOCK_BYTES = 2**22  # Of sketches that are made, used and dropped.
 _NEAREST_TURN, _NEAR_TURN, _OTHER_TURN = 2, 1, 0
@@ -110,8 +110,9 @@ class Cascade:
                 dict(zip(map(str, np.diff(sketch.offsets)), scan.met.tolist(), strict=True))
             )
 
-        most = _BATCH_QUERIES if self._tiles is not None else 8 * _BATCH_QUERIES
-        most = max(QUERIES, min(most, _BATCH_VALUES // max(capacity, sketch.input_width // 2)))
+        values = min(_BATCH_VALUES, self._resources.memory_bytes // (64 * self._resources.threads))
+        most = _BATCH_QUERIES if self._tiles is not None else 4 * _BATCH_QUERIES
+        most = max(QUERIES, min(most, values // max(capacity, sketch.input_width // 2)))
         least = QUERIES + 2**24 // (len(self._rows) * (sketch.row_bytes + 32))
         self._resources.map(
             search_batch, self._resources.batches(len(chosen), most, min(least, most))
@@ -144,7 +145,7 @@ class _Route(NamedTuple):
     stages: Callable[[Array, bool], Iterator[_Stage]]
 
 
-def _growing_parts(order: Array, bet: bool, least: int = 2) -> list[Array]:
+def _growing_parts(order: Array, bet: bool, least: int = 1) -> list[Array]:
     """Parts that grow fourfold. Each one's exact distances tighten the screen for the next."""
     ends = [len(order)]
     while not bet and ends[0] >= 4 * least:
@@ -182,7 +183,7 @@ class OrderedCascade(Cascade):
         leading[:, :count] = placed.values.T
         turns = np.zeros((len(tiles.codes), padded(count)), np.uint8)
         visits = Visits(turns, leading, placed.error, self._axes.stretch)
-        early = {_NEAR_TURN: near, _NEAREST_TURN: near[:, : 1 + 2 * k // TILE]}
+        early = {_NEAR_TURN: near[:, : 8 + k // 4], _NEAREST_TURN: near[:, : 1 + 2 * k // TILE]}
         for turn, chosen_tiles in early.items():
             turns[chosen_tiles, np.arange(count)[:, None]] = turn
         gaps = self._middles - placed.values.mean(axis=0)

@@ -2,9 +2,9 @@
 
 One call compares any QUERIES sketches with a tile of TILE training sketches. A tile is stored word
 by word (word 0 of all its rows, then word 1, ...), so that each vector lane belongs to one row and
-no horizontal sum is needed. For each pair it writes
+no horizontal sum is needed. For each pair it works out
 
-    score = base[row] - slope[query] * error[row] - step[query] * step[row] * product
+    score = base[row] + slope[query] * error[row] + step[query] * step[row] * product
 
 and it returns a bit for each query that has a score at or under its bound. For L1, the first term
 is |base[row] - base[query]|.
@@ -158,6 +158,7 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
         query_terms: Any,
         term_stride: Any,
         scores: Any,
+        wants_scores: Any,
     ) -> Any:
         def at(base: Any, offset: int) -> Any:
             return builder.add(base, _I64(offset))
@@ -222,11 +223,12 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
             first_row = builder.mul(part.index, _I64(rows_at_once))
             first = builder.mul(first_row, _I64(word_bytes))
             sums = add_runs(first) if in_runs else add_run(first, _I64(0), _I64(0), width)
+            step, base, error = (
+                read(builder, terms, at(first_row, term * TILE), floats)
+                for term in (STEP, BASE, ERROR)
+            )
+            all_scores = []
             for query in range(QUERIES):
-                step, base, error = (
-                    read(builder, terms, at(first_row, term * TILE), floats)
-                    for term in (STEP, BASE, ERROR)
-                )
                 product = _join(builder, [builder.load(slot) for slot in sums[query]])
                 if sum_type.element == _I64:
                     product = builder.trunc(product, ir.VectorType(I32, rows_at_once))
@@ -237,9 +239,9 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
                     gap = builder.fsub(base, spread_term(query, BASE))
                     score = call_lanewise(builder, "fabs", gap)
                 for term, factor in ((SLOPE, error), (STEP, builder.fmul(step, product))):
-                    weight = builder.fneg(spread_term(query, term))
+                    weight = spread_term(query, term)
                     score = call_lanewise(builder, "fmuladd", weight, factor, score)
-                write(builder, scores, at(first_row, query * TILE), score)
+                all_scores.append(score)
                 while (half := score.type.count // 2) >= _BYTES // 4:
                     low, high = (
                         shuffle(builder, score, score, range(start, start + half))
@@ -249,6 +251,9 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
                 passed = lanes_at_most(builder, score, query_term(query, _I64(BOUND)))
                 hit = builder.zext(builder.icmp_unsigned("!=", passed, _I64(0)), _I64)
                 builder.store(builder.or_(builder.load(hits), builder.shl(hit, _I64(query))), hits)
+            with builder.if_then(wants_scores):
+                for query, score in enumerate(all_scores):
+                    write(builder, scores, at(first_row, query * TILE), score)
         return builder.load(hits)
 
     return compare

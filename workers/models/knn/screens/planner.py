@@ -33,11 +33,12 @@ from shardscore.workers.models.knn.screens.tiles import (
     pack,
 )
 
-LEVEL_OVERHEAD = 24
+LEVEL_OVERHEAD = 40
 """What a level costs beyond its codes, as so many more bytes of them."""
 _FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 1536, 1536, 128
 _WIDTHS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _AXES = 16
+_PAST_BOXES = 0.7  # The usual share of tiles whose boxes a query reaches.
 _USUAL_QUERIES = 20_000  # The cost of building is spread over this many.
 
 
@@ -57,7 +58,7 @@ def plain_sketch(training: ScaledRows, centring: Centring, rows: Array) -> Sketc
 def measuring_cycles(training: ScaledRows) -> float:
     """Roughly what one exact distance to a scattered row costs."""
     divisions = training.scaled + training.unit
-    per_value = max(0.6 * divisions, 0.25 * training.data.itemsize**0.5)
+    per_value = max(0.7 * divisions, 0.18 * training.data.itemsize)
     return float(120 + training.data.shape[1] * per_value)
 
 
@@ -98,20 +99,20 @@ def plan_cascade(
         """Cycles for each pair of a query and a row, to project both and measure what passes."""
         projected = 0 if sketch.levels[0].projection is None else features * sketch.row_bytes
         projecting = projected / 24 * (1 / len(rows) + 1 / _USUAL_QUERIES)
-        # Without estimates, early stages measure rows that later ones displace.
-        repeats = 1 if sketch.estimates_distances else 1.5
-        return projecting + max(share, k / len(rows)) * repeats * measuring_cycles(training)
+        # A small trial misses the hardest queries, and early thresholds are looser than its own.
+        needless = 2 * max(0.0, share - k / len(rows))
+        return projecting + needless * measuring_cycles(training)
 
     floats = Sketch.floats(centring, training.squared)
-    options = [(_comparing(floats) + finishing(floats, 0), [floats])]
+    options = [(_comparing(floats, _PAST_BOXES) + finishing(floats, 0), [floats])]
     chains: list[tuple[float, list[Sketch]]] = []
     for sketch, share in zip(sketches, shares, strict=True):
-        ways = [(_comparing(sketch), [sketch])]
+        ways = [(_comparing(sketch, _PAST_BOXES), [sketch])]
         for (cost, chain), coarse_share in zip(chains, shares, strict=False):
             if chain[-1].row_bytes < sketch.row_bytes:
                 # Near rows share tiles, so far fewer tiles stay live than if they were scattered.
-                live = min(1.0, 3.5 * coarse_share**0.7 + 0.02)
-                ways.append((cost + live * _comparing(sketch), [*chain, sketch]))
+                live = min(_PAST_BOXES, 4 * coarse_share**0.7 + 0.03)
+                ways.append((cost + _comparing(sketch, live), [*chain, sketch]))
         cost, chain = min(ways, key=lambda way: way[0])
         chains.append((cost, chain))
         options += [(cost + finishing(sketch, share), chain) for cost, chain in ways]
@@ -121,8 +122,10 @@ def plan_cascade(
     return None
 
 
-def _comparing(sketch: Sketch) -> float:
-    return 0.7 * (sketch.row_bytes + LEVEL_OVERHEAD) / BYTES_A_CYCLE  # Boxes rule out the rest.
+def _comparing(sketch: Sketch, live: float) -> float:
+    """Cycles for each pair of a query and a row, if such a share of the pairs reaches a level."""
+    fetching = min(0.04, live) * (sketch.row_bytes + 16) / 128  # Once for each batch of queries.
+    return live * (sketch.row_bytes + LEVEL_OVERHEAD) / BYTES_A_CYCLE + fetching
 
 
 def _chained(sketches: list[Sketch]) -> Sketch:

@@ -2,7 +2,7 @@
 
 A query meets a tile's box first, then its coarsest sketches, and each finer level only while some
 row of the tile is still within its bound. Tiles are the outer loop, so a tile stays in the
-first-level cache while a few hundred queries meet it.
+first-level cache while up to a thousand queries meet it.
 """
 
 from typing import NamedTuple
@@ -131,6 +131,7 @@ class TileScan:
             bet_on=bet_on,
             next_bet=np.full(lanes, bet_on or 2**62),
             live=np.empty(lanes + 16, np.int32),
+            survivors=np.empty(lanes + 16, np.int32),
             box_bounds=np.full(lanes, -np.inf, np.float32),
             scores=aligned((QUERIES, TILE), np.float32),
             met=np.zeros(len(sketch.levels), np.int64),
@@ -159,6 +160,7 @@ class _State(NamedTuple):
     next_bet: Array
     """The count of candidates at which each query's threshold is next lowered."""
     live: Array
+    survivors: Array
     box_bounds: Array
     scores: Array
     met: Array
@@ -199,6 +201,16 @@ def _near_box(
 
 
 @inline
+def _prefetch(state: _State, tiles: Tiles, tile: int, level: int) -> None:
+    """Start fetching a tile's terms and first codes. The processor then follows on by itself."""
+    codes, terms = tiles.codes[tile, state.offsets[level] * TILE :], tiles.terms[tile, level]
+    for at in range(0, min(len(codes), 2048), 64):
+        simd.prefetch(codes, at)
+    for at in range(0, terms.size, 16):
+        simd.prefetch(terms, at)
+
+
+@inline
 def _collect(
     state: _State,
     slot: int,
@@ -218,7 +230,7 @@ def _collect(
         place = np.uint64(simd.lowest_bit(passed))
         passed &= passed - 1
         error = terms[ERROR, place]
-        score = state.scores[np.uint64(slot), place] + own[SLOPE] * (1 - SLACK) * error
+        score = state.scores[np.uint64(slot), place] - own[SLOPE] * (1 - SLACK) * error
         estimate = max(score, 0.0)
         if batch.squared:
             left_out = _RESIDUAL_WEIGHT * (own[RESIDUAL] + terms[RESIDUAL, place])
@@ -240,38 +252,47 @@ def _scan(
     batch: QueryBatch,
     found: Candidates,
 ) -> int:
-    live, levels, room = state.live, len(state.met), found.fields.shape[2] - SPARE_CANDIDATES
+    levels, room = len(state.met), found.fields.shape[2] - SPARE_CANDIDATES
     code_stride, term_stride = batch.codes.shape[1], levels * batch.terms.shape[2]
     for query in range(len(batch.threshold)):
         _set_box_bound(state, visits, batch, query)
+    # The tiles of the early turns are a query's nearest, where coarse levels rule out little.
+    first_level = levels - 1 if turn else 0
     for visit in range(len(order)):
         tile, full = order[visit], False
+        live, survivors = state.live, state.survivors
         box, turns = tiles.boxes[tile], visits.turns[tile]
         if batch.squared:  # As a constant, it is not tested in the inner loop.
             count = _near_box(state, box, turns, visits, turn, True)
         else:
             count = _near_box(state, box, turns, visits, turn, False)
-        # The tiles of the early turns are a query's nearest, where coarse levels rule out little.
-        for level in range(levels - 1 if turn else 0, levels):
+        if count:
+            _prefetch(state, tiles, order[min(visit + 1, len(order) - 1)], first_level)
+        for level in range(first_level, levels):
             if count == 0:
                 break
             state.met[level] += count
+            if level + 1 < levels and count >= 16:
+                _prefetch(state, tiles, tile, level + 1)
             for spare in range(count, count + QUERIES - 1):
                 live[spare] = live[count - 1]
             start, width = state.offsets[level], state.offsets[level + 1] - state.offsets[level]
             codes, terms = tiles.codes[tile, start * TILE :], tiles.terms[tile, level]
             query_codes, query_terms = batch.codes[0, start:], batch.terms[0, level]
-            kept = np.uint64(0)
+            finest, kept, passed = level + 1 == levels, 0, 0
             for first in range(0, count, QUERIES):
                 hits = micro.compare(
                     state.operation, codes, terms, width, live, first,
-                    query_codes, code_stride, query_terms, term_stride, state.scores,
+                    query_codes, code_stride, query_terms, term_stride, state.scores, finest,
                 )  # fmt: skip
                 hits &= (1 << min(QUERIES, count - first)) - 1
-                if level + 1 < levels:
-                    for slot in range(QUERIES):
-                        live[kept] = live[np.uint64(first + slot)]
-                        kept += np.uint64((hits >> slot) & 1)
+                if not finest:
+                    passed |= hits << (first & 15)
+                    if first & 15 == 16 - QUERIES or first + QUERIES >= count:
+                        kept += store_chosen(
+                            survivors, kept, simd.load16(live, first & -16), passed
+                        )
+                        passed = 0
                     continue
                 while hits:
                     slot = simd.lowest_bit(hits)
@@ -283,7 +304,7 @@ def _scan(
                         _set_box_bound(state, visits, batch, query)
                         state.next_bet[query] = max(found.counts[query], state.bet_on) * 3 // 2 + 2
                     full |= found.counts[query] > room
-            count = int(np.int64(kept))
+            count, live, survivors = kept, survivors, live
         if full:
             return visit + 1
     return len(order)
