@@ -224,7 +224,7 @@ def _collect(
     own, passed = batch.terms[query, -1], 0
     for lane in range(0, TILE, 16):
         passed |= simd.at_most(simd.load16(state.scores, slot * TILE + lane), own[BOUND]) << lane
-    passed &= np.int64(~np.uint64(0) >> np.uint64(TILE - len(rows)))
+    passed &= int(np.int64(~np.uint64(0) >> np.uint64(TILE - len(rows))))
     count, fields = np.uint64(found.counts[query]), found.fields[query]
     while passed:
         place = np.uint64(simd.lowest_bit(passed))
