@@ -106,11 +106,11 @@ class _Solver:
         """The curvature that each feature, and then the bias, can be relied on to have.
 
         Where the penalty is next to nothing, a billionth of one row's loss stands in for it. The
-        bias has none, but only ever needs to move as far as the weights move a typical row.
+        bias has none. It is the weight of a feature that is always 1, and is bounded as one.
         """
         one_row = max(state.value, _NO_LOSS) / len(self._examples.rows)
         features = np.maximum(self._penalty[:-1, 0], 1e-9 * one_row)
-        return np.append(features, 1 / (np.sum(1 / features) + 100 / one_row))
+        return np.append(features, min(np.median(features), one_row / 100))
 
     def _direction(self, gradient: Array, pairs: deque[tuple[Array, Array, float]]) -> Array:
         """The two-loop recursion."""
