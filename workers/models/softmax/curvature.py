@@ -11,7 +11,7 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.softmax.objective import Evaluation, Examples
+from shardscore.workers.models.softmax.objective import Examples
 
 _SLICES = 4  # Of a sample, for the threads. A fixed number keeps the sums the same.
 
@@ -19,11 +19,13 @@ _SLICES = 4  # Of a sample, for the threads. A fixed number keeps the sums the s
 class Sample:
     """About `size` scaled rows, weighted to stand for all rows."""
 
-    def __init__(self, examples: Examples, at: Evaluation, size: int, dtype: Any) -> None:
+    def __init__(self, examples: Examples, misses: Array, leverages: Array, size: int, dtype: Any) -> None:
+        """A row's chance grows with how badly it is classified, and with how unusual it is."""
         chances = np.ones(len(examples.rows))
         draws = 1 - np.random.default_rng(0).random(len(chances))
         if size < len(chances):
-            influences = at.misses, at.misses * at.squared_lengths
+            misses = misses + misses.mean()  # A row that is easy now may not stay so.
+            influences = misses, misses * leverages
             chances = np.maximum(*(_chances(each, draws, size // 2) for each in influences))
         chosen = np.flatnonzero(chances >= draws)
         self.resources, self.shares = examples.resources, examples.shares[chosen] / chances[chosen]
@@ -34,11 +36,6 @@ class Sample:
         logits = (self.rows @ point.astype(self.rows.dtype)).astype(np.float64)
         odds = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -300))
         return np.asarray(odds / odds.sum(axis=1, keepdims=True))
-
-    def doubts(self, point: Array) -> Array:
-        """The second derivative of each row's weighted loss by each of its logits."""
-        probabilities = self.probabilities(point)
-        return np.asarray(probabilities * (1 - probabilities) * self.shares[:, None])
 
 
 def _chances(influences: Array, draws: Array, size: int) -> Array:
@@ -104,7 +101,11 @@ class AxisCurvature:
 
     def __init__(self, sample: Sample, point: Array, ridge: Array, *, rotated: bool) -> None:
         self._sample, self._ridge, self.dtype = sample, ridge[:, None], sample.rows.dtype
-        weights = sample.doubts(point).mean(axis=1).astype(self.dtype)
+        # Every row adds some curvature, since a long step can make any of them doubtful again.
+        # An outlier adds no more than a hundred ordinary rows, or it would hide their directions.
+        lengths = np.vecdot(sample.rows, sample.rows)
+        self._floor_shares = sample.shares * np.fmin(1, 100 * np.median(lengths) / lengths)
+        weights = self._doubts(point, floor=1).mean(axis=1)
         # About the mean row, weighted by curvature, the features are independent of the bias.
         self._centre = weights @ sample.rows / (weights.sum() + 1e-30)
         self._centre[-1] = 0
@@ -119,9 +120,28 @@ class AxisCurvature:
 
     def update(self, point: Array) -> None:
         """Follow the fit as it sharpens, which is cheap with the same rows and axes."""
-        doubts = self._sample.doubts(point)
-        doubts += doubts.mean(axis=1, keepdims=True) / 20  # For the rows that the sample lacks.
-        self._diagonal = (doubts.T.astype(self.dtype) @ self._squares).T + self._ridge
+        self._diagonal = (self._doubts(point, floor=0.1).T @ self._squares).T + self._ridge
+
+    def _doubts(self, point: Array, floor: float) -> Array:
+        """The second derivative of each row's loss by each logit, plus `floor` times their mean."""
+        probabilities = self._sample.probabilities(point)
+        doubts = probabilities * (1 - probabilities) * self._sample.shares[:, None]
+        doubts += floor * doubts.sum(axis=0).mean() * self._floor_shares[:, None]
+        return np.asarray(doubts, self.dtype)
+
+    def leverages(self, examples: Examples) -> Array:
+        """How far each row reaches into directions of little curvature, by random projection."""
+        probes = np.random.default_rng(0).standard_normal((len(self._centre), 16))
+        probes /= np.sqrt(self._diagonal.mean(axis=1, keepdims=True))
+        probes = (probes if self._axes is None else self._axes @ probes).astype(self.dtype)
+        offset = self._centre @ probes
+
+        def measure(part: slice) -> Array:
+            projected = examples.scaled(part, self.dtype) @ probes - offset
+            return np.asarray(np.vecdot(projected, projected))
+
+        parts = Resources().batches(len(examples.rows), max(1, 2**18 // len(probes)))
+        return np.concatenate(examples.resources.map(measure, parts))
 
     def divide(self, gradient: Array) -> Array:
         """The inverse of the estimated Hessian, times a gradient."""

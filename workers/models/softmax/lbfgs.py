@@ -105,12 +105,12 @@ class _Solver:
     def _ridge(self, state: State) -> Array:
         """The curvature that each feature, and then the bias, can be relied on to have.
 
-        Where the penalty is next to nothing, a billionth of one row's loss stands in for it. The
-        bias has none. It is the weight of a feature that is always 1, and is bounded as one.
+        Where the penalty is next to nothing, a trace of one row's loss stands in for it. The bias
+        has none, so it is bounded as a typical feature is, and its slope must be under 0.1% too.
         """
-        one_row = max(state.value, _NO_LOSS) / len(self._examples.rows)
-        features = np.maximum(self._penalty[:-1, 0], 1e-9 * one_row)
-        return np.append(features, min(np.median(features), one_row / 100))
+        value = max(state.value, _NO_LOSS)
+        features = np.maximum(self._penalty[:-1, 0], 1e-13 * value / len(self._examples.rows))
+        return np.append(features, min(np.median(features), value / 2000))
 
     def _direction(self, gradient: Array, pairs: deque[tuple[Array, Array, float]]) -> Array:
         """The two-loop recursion."""

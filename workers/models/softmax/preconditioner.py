@@ -18,7 +18,7 @@ _ITERATION_COST = 4e7  # Of the Python around a pass.
 _PASSES_ON_CREDIT = 20  # Few problems take less.
 _SAMPLE_ROWS, _MOST_SAMPLE_VALUES = 4096, 2**24
 _MOST_WHOLE_PARAMETERS, _MOST_ROTATED_FEATURES = 2500, 4096  # Both matrices are square.
-_ITERATIONS_BEFORE_QR = 30
+_MANY_ITERATIONS = 30
 
 
 class Preconditioner:
@@ -53,8 +53,8 @@ class Preconditioner:
             return True
         is_due = iteration >= self._next_axes_iteration
         if is_due or not isinstance(current, AxisCurvature) or current.dtype != dtype:
-            self._curvature = self._axes(state, ridge, dtype)
-            self._next_axes_iteration = max(8, 3 * iteration)
+            self._curvature = self._axes(state, ridge, dtype, iteration)
+            self._next_axes_iteration = max(8, 4 * iteration)
         elif iteration < 4 or iteration % 4 == 0:
             current.update(state.point)
         return False
@@ -75,15 +75,19 @@ class Preconditioner:
         """If many iterations have not been enough, the sample lacks rows or the root precision."""
         rows, cost = self._whole_rows_and_cost(growth=2 ** (iteration // 10))
         qr_cost = 3 * self._classes * cost
-        by_qr = iteration >= _ITERATIONS_BEFORE_QR and qr_cost <= self._budget()
+        by_qr = iteration >= _MANY_ITERATIONS and qr_cost <= self._budget()
         self._next_whole_pass = self.passes + (qr_cost if by_qr else cost) / self._pass_cost / 4
-        sample = Sample(self._examples, state.evaluation, rows, np.float64)
+        misses, lengths = state.evaluation.misses, state.evaluation.squared_lengths
+        sample = Sample(self._examples, misses, lengths, rows, np.float64)
         return WholeHessian(sample, state.point, ridge, by_qr=by_qr)
 
-    def _axes(self, state: State, ridge: Array, dtype: Any) -> AxisCurvature:
-        width = self._width
-        rows = min(self._rows, _SAMPLE_ROWS, 64 + _MOST_SAMPLE_VALUES // max(width, self._classes))
+    def _axes(self, state: State, ridge: Array, dtype: Any, iteration: int) -> AxisCurvature:
+        """If many iterations have not been enough, look for the rows that the last sample lacked."""
+        width, rows, leverages = self._width, _SAMPLE_ROWS, state.evaluation.squared_lengths
+        if iteration >= _MANY_ITERATIONS and isinstance(self._curvature, AxisCurvature):
+            rows, leverages = 2 * rows, self._curvature.leverages(self._examples)
+        rows = min(self._rows, rows, 64 + _MOST_SAMPLE_VALUES // max(width, self._classes))
         cost = 2 * rows * width**2 + 15 * width**3
         rotated = width <= _MOST_ROTATED_FEATURES and cost <= self._budget()
-        sample = Sample(self._examples, state.evaluation, rows, dtype)
+        sample = Sample(self._examples, state.evaluation.misses, leverages, rows, dtype)
         return AxisCurvature(sample, state.point, ridge, rotated=rotated)

@@ -163,16 +163,17 @@ def _by_lbfgs(
 
 
 def _typical_scaling(examples: Examples, unit: Array) -> tuple[Array, Array]:
-    """Each feature's median, and the median distance from it of the values that differ.
+    """Each feature's median, and its spread if every value that differs were a typical one.
 
-    Outliers move neither, so ordinary rows keep their precision in float32. The distance is never
-    so small a part of the `unit` that the penalty would dwarf the loss.
+    Outliers move neither, so ordinary rows keep their precision in float32. The spread is never so
+    small a part of the `unit` that the penalty would overflow.
     """
     spaced = np.linspace(0, len(examples.rows) - 1, min(len(examples.rows), _TYPICAL_ROWS))
     values = examples.features[examples.rows[spaced.astype(int)]].T.astype(np.float64, order="C")
     values.sort()
     median = values[:, values.shape[1] // 2]
     distances = np.sort(np.abs(values - median[:, None]))
-    middle = values.shape[1] - 1 - np.count_nonzero(distances, axis=1) // 2
-    typical = distances[np.arange(len(values)), middle]
+    differing = np.count_nonzero(distances, axis=1)
+    middle = values.shape[1] - 1 - differing // 2
+    typical = distances[np.arange(len(values)), middle] * np.sqrt(differing / values.shape[1])
     return median.copy(), np.where(typical > 0, np.maximum(typical, 1e-12 * unit), unit)
