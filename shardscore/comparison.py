@@ -7,10 +7,12 @@ from shardscore.errors import InputError
 from shardscore.jobs.job import Job
 from shardscore.storage import open_store
 from shardscore.storage.store import Location
+from shardscore.wording import naming_keywords
 
 log = logging.getLogger(__name__)
 
 
+@naming_keywords
 def compare(*jobs: Any, store: Location = None) -> dict[str, Any]:
     """Compare the accuracy of jobs, each given as an id, a name, a handle or a result.
 

@@ -10,6 +10,7 @@ from shardscore.jobs.job import NEIGHBOURS, PREDICTIONS, REJECTED, Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.reports.schema import Report, report_of
 from shardscore.jobs.reports.summary import Summary, summarise
+from shardscore.wording import naming_keywords
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -65,6 +66,7 @@ class Result:
 
         return stored_page(self._job, self.report)
 
+    @naming_keywords
     def save(
         self, folder: str | os.PathLike[str], *, csv: bool = False, tensorboard: bool = False
     ) -> Path:

@@ -14,11 +14,12 @@ from shardscore.jobs.results.facts import Results
 from shardscore.jobs.results.shard_result import prediction_column, split_rejected
 from shardscore.storage.columns import to_numpy
 
-FALSE_ALARM_RATE = 0.005
-"""For all the measures together. A nightly job on steady data trips at most twice a year."""
+FALSE_ALARM_RATE = 0.001
+"""For all the measures together. It is low because one baseline serves many runs, so a baseline
+that is a little unusual raises the rate for them all."""
 
-_SHUFFLES = 1999
-_MOST_TESTED_CLASSES = 1000
+_SHUFFLES = 9999
+_MOST_TESTED_CLASSES = 250
 _MOST_SHUFFLED_ROWS = 10**8
 
 

@@ -3,8 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +26,6 @@ from shardscore.jobs.reports.schema import Report, report_of
 from shardscore.storage.store import Store
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def writing_in(out: Folder) -> Iterator[Path]:
-    check_out(out, {}, names=[])
-    (folder := Path(out).expanduser()).mkdir(parents=True, exist_ok=True)
-    yield folder
 
 
 def export(job: Job, report: Report, out: Folder, *, csv: bool, tensorboard: bool) -> Path:

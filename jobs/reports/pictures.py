@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from functools import lru_cache, partial
 from typing import Any
 
@@ -38,15 +39,15 @@ class Illustrator:
         self._shape = None
         if kind_of(job.spec).reads_features:
             self._shape = drawable_shape(job.plan.test_layout, self._layout)
-        self._is_picture = self._shape not in (None, (2,)) and self._shows_pictures()
+        self._is_picture = self._shape not in (None, (2,)) and self._rows_are_pictures()
         self._training = self._labels = None
         stored = job.model.training
         drawn = self._is_picture or self._shape == (2,)
         if stored and drawn and not job.spec.encoder:
             self._training, self._labels = load_rows(job, stored)
 
-    def _shows_pictures(self) -> bool:
-        """Rows of no stated shape do if their values look like a square picture's pixels."""
+    def _rows_are_pictures(self) -> bool:
+        """Whether the rows have a picture's shape, or else values that look like pixels."""
         if (samples := self._result(0).summary.rows.samples) is None:
             return False
         if self._job.plan.test_layout.image_shape or self._layout.image_shape:
@@ -54,8 +55,9 @@ class Illustrator:
         grids = samples.values().astype(np.float64)
         if not 0 <= grids.min() < grids.max() <= 255:
             return False
-        shifts = (1, grids.shape[1] // 2)
-        near, far = (np.abs(grids - np.roll(grids, by, axis=1)).mean() for by in shifts)
+        # In a picture, a line of pixels is more like the next line than like a distant one.
+        near = np.abs(grids - np.roll(grids, 1, axis=1)).mean()
+        far = np.abs(grids - np.roll(grids, grids.shape[1] // 2, axis=1)).mean()
         return bool(near < 0.85 * far)
 
     def _picture(self, values: Array) -> str:
@@ -87,7 +89,7 @@ class Illustrator:
                 pictures[row] = self._picture(thinned(self._training[place], self._shape)[0])
         return pictures
 
-    def _scored(self, most: int) -> list[tuple[Array, int, int]]:
+    def _sampled_rows(self, most: int) -> list[tuple[Array, int, int]]:
         """The values, true class and predicted class of rows from across the test set."""
         shards, found = self._job.shard_count(), []
         for index in np.linspace(0, shards - 1, min(shards, PICTURES), dtype=int).tolist():
@@ -100,16 +102,15 @@ class Illustrator:
             for values, place in zip(samples.values(), places.tolist(), strict=False):
                 if "reason" not in table.column_names or not table["reason"][place].is_valid:
                     found.append((values, int(truth[place]), int(guesses[place])))
-        return (
-            [found[at * len(found) // most] for at in range(most)] if len(found) > most else found
-        )
+        count = min(most, len(found))
+        return [found[at * len(found) // count] for at in range(count)]
 
     def grid(self) -> list[dict[str, Any]]:
         names = [*self._results.classes, None]
         return [
             {"picture": self._picture(row), "label": names[true], "prediction": names[guess]}
             | {"wrong": true not in (-1, guess)}
-            for row, true, guess in (self._scored(PICTURES) if self._is_picture else ())
+            for row, true, guess in (self._sampled_rows(PICTURES) if self._is_picture else ())
         ]
 
     def scatter(self) -> Chart | None:
@@ -118,11 +119,11 @@ class Illustrator:
             return None
         known = []
         if self._training is not None and self._labels is not None:
-            step = -(-len(self._training) // _TRAINING_POINTS)
+            step = math.ceil(len(self._training) / _TRAINING_POINTS)
             known = list(
                 zip(self._training[::step].tolist(), self._labels[::step].tolist(), strict=True)
             )
-        tested = [(row.tolist(), true, guess) for row, true, guess in self._scored(POINTS)]
+        tested = [(row.tolist(), true, guess) for row, true, guess in self._sampled_rows(POINTS)]
         if not (points := [entry[0] for entry in (*known, *tested)]):
             return None
         titles = [name for name, _ in layout.features] if len(layout.features) == 2 else ["", ""]
@@ -132,7 +133,8 @@ class Illustrator:
             chart.colour(str(classes[index]))
         for point, label in known:
             chart.dot(point, chart.colour(str(classes[label])), 2, opacity=0.45)
+        radius = 5 if len(tested) < 50 else 2.8
         for point, true, guess in tested:
-            ring, radius = "#111827" if true in (-1, guess) else BAD, 5 if len(tested) < 50 else 2.8
+            ring = "#111827" if true in (-1, guess) else BAD
             chart.dot(point, chart.colour(str(classes[guess])), radius, ring=ring)
         return chart

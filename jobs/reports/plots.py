@@ -118,17 +118,17 @@ def _calibration(calibration: Calibration) -> Chart:
 
 
 def timeline(report: Report) -> Chart:
+    """A lane for each worker. The first is at the top, so worker n is drawn at height -n."""
     names = [worker["name"] for worker in report["workers"][:_MOST_WORKERS]]
+    lanes = {name: number for number, name in enumerate(names, 1)}
     across = Axis("seconds since submit", (0, report["timings"]["total_seconds"]))
-    ticks = range(0, len(names), 1 + len(names) // 14)
-    down = Axis(
-        "worker", (0.5, 0.5 - len(names)), show=lambda at: f"{1 - at:g}", ticks=[-t for t in ticks]
-    )
+    ticks = range(-1, -len(names) - 1, -(1 + len(names) // 14))
+    down = Axis("worker", (-0.5, -len(names) - 0.5), show=lambda at: f"{-at:g}", ticks=ticks)
     chart = Chart("Shards over time", across, down, left=44)
+    shortest, width = (across.high - across.low) / 300, min(28, 140 / len(names))
     for index, span in enumerate(report["timeline"]):
-        if span["worker"] in names:
-            lane = names.index(span["worker"])
-            end = max(span["end"], span["start"] + (across.high - across.low) / 300)
-            colour, width = COLOURS[lane % len(COLOURS)], min(28, 140 / len(names))
-            chart.line([(span["start"], -lane), (end, -lane)], colour, width, 0.6 + index % 2 * 0.4)
+        if lane := lanes.get(span["worker"]):
+            start, end = span["start"], max(span["end"], span["start"] + shortest)
+            colour, opacity = COLOURS[(lane - 1) % len(COLOURS)], 1 if index % 2 else 0.6
+            chart.line([(start, -lane), (end, -lane)], colour, width, opacity)
     return chart

@@ -10,7 +10,13 @@ import click
 from shardscore import api
 from shardscore.cli import options as shared
 from shardscore.cli.compare import compare
-from shardscore.cli.listing import UNFINISHED, UNIT_SECONDS, list_jobs, state_in_words
+from shardscore.cli.listing import (
+    UNFINISHED,
+    UNIT_SECONDS,
+    list_jobs,
+    shards_in_words,
+    state_in_words,
+)
 from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import Destination, progress_bar, show
 from shardscore.errors import InputError, StoreError
@@ -24,7 +30,7 @@ def _show_status(job: api.JobHandle) -> None:
     name = f" ({status['name']})" if status["name"] else ""
     headline = [
         f"Job {job.job_id}{name}: {state_in_words(status)}",
-        "{done}/{total} shards".format(**status["shards"]),
+        f"{shards_in_words(status)} shards",
     ]
     if status["seconds_left"] is not None:
         headline.append(f"about {timedelta(seconds=round(status['seconds_left']))} left")

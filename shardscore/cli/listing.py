@@ -57,6 +57,11 @@ def state_in_words(status: Status) -> str:
     return "gate FAILED" if status["gate_passed"] is False else str(status["state"])
 
 
+def shards_in_words(status: Status) -> str:
+    """A plus says that the input has not all been read, so there may be more."""
+    return "{done}/{total}".format(**status["shards"]) + ("+" if status["rows"] is None else "")
+
+
 def _has_tags(status: Status, wanted: tuple[str, ...]) -> bool:
     own = {*status["tags"], *(f"{key}={value}" for key, value in status["tags"].items())}
     return own.issuperset(wanted)
@@ -74,7 +79,7 @@ def _cells(status: Status, pace: dict[str, str]) -> dict[str, str]:
         "name": printable(status["name"] or "", 40),
         "model": status["model"] or "",
         "state": state_in_words(status),
-        "shards": "{done}/{total}".format(**status["shards"]),
+        "shards": shards_in_words(status),
         **pace,
         "rows": "" if status["rows"] is None else f"{status['rows']:,}",
         "accuracy": percent(status["accuracy"]),
@@ -132,15 +137,18 @@ class Watcher:
             self._progress.pop(status["job_id"], None)
             return pace
         job, shards = Job(self._store, status["job_id"]), status["shards"]
+        shard_rows = status["rows"] / shards["total"] if status["rows"] else job.plan.shard_rows
         recent = self._progress[job.id]
         recent.append((now, shards["done"]))
-        then, done_then = recent[0]
-        if now > then and shards["total"]:
-            shard_rows = status["rows"] / shards["total"] if status["rows"] else job.plan.shard_rows
-            pace["rows/s"] = (
-                f"{max(0, shards['done'] - done_then) * shard_rows / (now - then):,.0f}"
-            )
-        if (left := seconds_left(job)) is not None:
+        (then, done_then), left = recent[0], seconds_left(job)
+        if now > then:
+            rate = max(0, shards["done"] - done_then) * shard_rows / (now - then)
+            pace["rows/s"] = f"{rate:,.0f}"
+            # While the input is being read, its files may already have told its size.
+            rows_to_come = job.plan.expected_rows - shards["done"] * shard_rows
+            if left is None and rate and rows_to_come > 0:
+                left = rows_to_come / rate
+        if left is not None:
             pace["left"] = str(timedelta(seconds=round(left)))
         return pace
 
