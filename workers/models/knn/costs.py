@@ -58,6 +58,7 @@ def screen_costs(training: ScaledRows, k: int, *, compares_bytes: bool) -> dict[
     if features <= MOST_FEATURES:
         descending = 300 + 12 * features**2 + 2 * k * measuring + ranking
         descending = min(descending, 0.8 * costs["cascade"].each_query)
+        descending += 10 * features * max(0, k - 32)  # Many neighbours lie in many leaves.
         building = 1e6 + converting + rows * (250 + 6 * features)
         # The wider the rows, the likelier that a tree is built in vain.
         costs["tree"] = Cost(building * max(1, features / 16), 3e5, descending)

@@ -60,7 +60,7 @@ class Cascade:
         gives_up: bool = True,
     ) -> None:
         """Without `tiles`, they are made anew for each batch of queries."""
-        self._training, self._sketch, self._resources = training, sketch, resources
+        self._training, self.sketch, self._resources = training, sketch, resources
         self._rows, self._tiles, self._gives_up = rows, tiles, gives_up
         self.work = Counter[str]()
         """Counts for benchmarks. Threads may lose a few."""
@@ -68,7 +68,7 @@ class Cascade:
     def search(self, queries: ScaledRows, chosen: Array, nearest: Nearest) -> Array:
         """Fill in `nearest` for the chosen queries, and return those that cost too much here."""
         limits = np.full(len(chosen), np.inf)
-        self._pass(queries, chosen, nearest, limits, bet=self._sketch.estimates_distances)
+        self._pass(queries, chosen, nearest, limits, bet=self.sketch.estimates_distances)
         lost = np.flatnonzero((limits != GIVEN_UP) & (nearest.distances[chosen, -1] > limits))
         if len(lost):
             self.work["lost bets"] += len(lost)
@@ -81,7 +81,7 @@ class Cascade:
         self, queries: ScaledRows, chosen: Array, nearest: Nearest, limits: Array, *, bet: bool
     ) -> None:
         """Search within `limits`, which are lowered to the final thresholds."""
-        k, sketch = nearest.rows.shape[1], self._sketch
+        k, sketch = nearest.rows.shape[1], self.sketch
         capacity = padded(3 * k + 600) | 16  # A power of two would alias in the cache.
         # An exact distance costs about as much as 20 rows of the float screen.
         budget = 400 + 8 * k + len(self._rows) // 20 if self._gives_up else len(self._rows)
@@ -134,9 +134,9 @@ class Cascade:
         if self._tiles is not None:
             yield self._tiles
             return
-        size = padded(max(1, _BLOCK_BYTES // self._sketch.row_bytes), TILE)
+        size = padded(max(1, _BLOCK_BYTES // self.sketch.row_bytes), TILE)
         for first in range(0, len(self._rows), size):
-            yield pack(self._training, self._sketch, self._rows[first : first + size], Resources())
+            yield pack(self._training, self.sketch, self._rows[first : first + size], Resources())
 
 
 class _Route(NamedTuple):
