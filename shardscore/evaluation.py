@@ -12,8 +12,10 @@ from shardscore.jobs.job import Job
 from shardscore.result import Result
 from shardscore.storage import open_store
 from shardscore.storage.store import Location
+from shardscore.wording import naming_keywords
 
 
+@naming_keywords
 def evaluate(
     data: Any, prediction: str | None = None, scores: Any = None, **options: Any
 ) -> Result:
@@ -23,6 +25,7 @@ def evaluate(
     return run(test=data, prediction=prediction, scores=scores, **options)
 
 
+@naming_keywords
 def export_features(job: Any, out: str | os.PathLike[str], *, store: Location = None) -> list[Path]:
     """Write the features of a job with an encoder. `job` is its id, name, handle or result."""
     from shardscore.jobs.encoding.export import FILE_NAMES, write_features

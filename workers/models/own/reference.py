@@ -79,8 +79,8 @@ def require_allowed(reference: str, allowed_python: Collection[str]) -> None:
         module = split_python(reference)[0]
         raise InputError(
             f"{reference} needs the Python module {module!r}, which this process may not import. "
-            f"If you trust it, add --allow-python {module} to the `worker` command, or to `run` "
-            "or `resume` if the job runs here."
+            f"If you trust it, start workers with `shardscore worker --allow-python {module}`. For "
+            f"a job that runs here, pass --allow-python {module}."
         )
 
 
