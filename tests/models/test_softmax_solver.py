@@ -73,6 +73,12 @@ def test_a_fit_that_is_cut_short_claims_no_more_than_is_true(seed):
     assert all(one["objective"] < optimum * 1.001 for one in accounts if one["converged"])
 
 
+def test_rare_features_do_not_stall_a_wide_fit(mnist):
+    """Standardised, a pixel that is seldom lit is huge, and a sample of the rows lacks it."""
+    account = fit(mnist.train[:12_000], mnist.train_labels[:12_000], 1, "standard", 2, most=400)[2]
+    assert account["converged"]
+
+
 def test_weights_of_an_older_solver_are_not_reused(monkeypatch):
     current = Recipe().key()
     monkeypatch.setitem(recipe.SOLVER_VERSIONS, "lbfgs", 1)

@@ -91,6 +91,11 @@ def test_a_full_gpu_gives_way_to_the_cpu(full_gpu, caplog):
     assert "Using the CPU" in caplog.text
 
 
+def test_a_full_gpu_is_an_error_if_it_was_asked_for(full_gpu):
+    with pytest.raises(InputError, match=r"devices are busy\)\. Free it"):
+        fit(Resources(device="gpu", device_required=True), rows=20_000)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_after_a_fork_tensorflow_fails_at_once_and_names_spawn(runtime):
     forking = multiprocessing.get_context("fork")

@@ -19,7 +19,9 @@ _SLICES = 4  # Of a sample, for the threads. A fixed number keeps the sums the s
 class Sample:
     """About `size` scaled rows, weighted to stand for all rows."""
 
-    def __init__(self, examples: Examples, misses: Array, leverages: Array, size: int, dtype: Any) -> None:
+    def __init__(
+        self, examples: Examples, misses: Array, leverages: Array, size: int, dtype: Any
+    ) -> None:
         """A row's chance grows with how badly it is classified, and with how unusual it is."""
         chances = np.ones(len(examples.rows))
         draws = 1 - np.random.default_rng(0).random(len(chances))

@@ -82,7 +82,7 @@ class Preconditioner:
         return WholeHessian(sample, state.point, ridge, by_qr=by_qr)
 
     def _axes(self, state: State, ridge: Array, dtype: Any, iteration: int) -> AxisCurvature:
-        """If many iterations have not been enough, look for the rows that the last sample lacked."""
+        """If many iterations have not been enough, seek the rows that the last sample lacked."""
         width, rows, leverages = self._width, _SAMPLE_ROWS, state.evaluation.squared_lengths
         if iteration >= _MANY_ITERATIONS and isinstance(self._curvature, AxisCurvature):
             rows, leverages = 2 * rows, self._curvature.leverages(self._examples)
