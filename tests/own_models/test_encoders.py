@@ -104,7 +104,7 @@ def test_a_row_without_features_stops_training_unless_dropped_and_is_rejected_in
     """)
     table = pa.table({"text": ["up", bad, "right", bad], "label": ["u", "u", "r", "r"]})
     options = {"encoder": encoder, "k": 1, "metric": "cosine", "neighbours": True}
-    with pytest.raises(InputError, match=f"Row 1 of .*{reason}.*--drop-bad-training-rows"):
+    with pytest.raises(InputError, match=f"Row 1 of .*{reason}.*drop_bad_training_rows"):
         shardscore.run(table, table, **options)
     result = shardscore.run(table, table, **options, drop_bad_training_rows=True)
     assert result.predictions["neighbours"].to_pylist() == [[0], [2]]

@@ -97,13 +97,13 @@ def test_a_missing_number_is_no_class():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "--prediction"),
+        ({}, "Name the column of predictions"),
         ({"prediction": "gues"}, "gues"),
         ({"prediction": "label"}, "both"),
         ({"prediction": "site"}, "No test label matches"),
         ({"prediction": "guess", "classes": "cat,cow"}, "predicts 'dog'"),
         ({"prediction": "guess", "require": "log_loss<=1"}, "needs scores"),
-        ({"prediction": "guess", "probabilities": True}, "--probabilities is for --scores"),
+        ({"prediction": "guess", "probabilities": True}, "`probabilities` is for `scores`"),
         ({"prediction": "guess", "scores": "p_dog,p_cow"}, "not clear which class"),
         ({"scores": "p_dog,p_cat", "classes": "a,b,c"}, "names 3 classes"),
     ],

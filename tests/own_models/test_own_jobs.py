@@ -50,10 +50,10 @@ def test_a_single_output_stands_for_the_second_class_named():
     [
         ({"classes": "a,b"}, "names 2 classes, but .*same.onnx gives 3 scores"),
         ({"classes": "a,b,a"}, "'a' 2 times"),
-        ({"classes": "absent.txt"}, "Cannot read --classes absent.txt"),
+        ({"classes": "absent.txt"}, "Cannot read classes='absent.txt'"),
         ({"test": np.ones((2, 4))}, "takes rows of shape 3, but these have shape 4"),
         ({"test": np.full((2, 3), np.nan)}, "no usable rows"),
-        ({"test": (SCORES, ["x", "y", "z"])}, "--classes"),
+        ({"test": (SCORES, ["x", "y", "z"])}, "outputs with `classes`"),
         ({"model_output": "z"}, "no output 'z'.* It has 'y'"),
         ({"model_from": "absent.keras"}, "no model file"),
         ({"model_from": "broken.onnx"}, "Cannot load .*broken.onnx"),
@@ -61,8 +61,8 @@ def test_a_single_output_stands_for_the_second_class_named():
         ({"model_from": "model.joblib"}, "joblib.load"),
         ({"model_from": "python:absent_module:load"}, "no module 'absent_module'"),
         ({"model_from": "python:model.py"}, "python:MODULE:NAME"),
-        ({"encoder": "same.onnx"}, "--encoder makes the features"),
-        ({"k": 3}, "--k is for"),
+        ({"encoder": "same.onnx"}, "`encoder` makes the features"),
+        ({"k": 3}, "`k` is for"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_it_exists(options, message):
