@@ -47,6 +47,8 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     training: Rows | None = None
     validation: Rows | None = None
     dropped_rows: int = 0
+    unsampled_rows: int = 0
+    """Good rows of the training input that a sample left out."""
     value_range: ValueRange | None = None
     training_ids: str | None = None
     """A stored table with the id columns of each row of the training input."""

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import os
 import re
+import reprlib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -175,8 +176,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         False
     )
     name: Annotated[
-        Annotated[str, Meta(min_length=1, max_length=200)] | None,
-        _about("A name that stands for this job wherever an id does.", "TEXT"),
+        Annotated[str, Meta(pattern="^[^/]+$", max_length=200)] | None,
+        _about("A name, with no /, that stands for this job wherever an id does.", "TEXT"),
     ] = None
     tag: Annotated[
         tuple[Annotated[str, Meta(pattern="^[^=]+=", max_length=1000)], ...],
@@ -249,6 +250,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 _FIELDS = {field.name: field for field in msgspec.structs.fields(JobSpec)}
 
 
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
 _KNOWN_ELSEWHERE_AS = {
     "n_neighbors": "k",
     "p": "metric",
@@ -285,6 +288,11 @@ def _items(name: str, value: Any) -> list[Any]:
     return [item.item() if hasattr(item, "item") else item for item in items]
 
 
+def _with_leading_zero(value: Any) -> Any:
+    """People type .99, which the JSON grammar of numbers lacks."""
+    return re.sub(r"^(-?)\.(?=\d+$)", r"\g<1>0.", value) if isinstance(value, str) else value
+
+
 def _plain(name: str, value: Any) -> Any:
     """Accept what people type: comma lists, one value for a list, paths and NumPy numbers."""
     value = value.tolist() if hasattr(value, "tolist") else getattr(value, "job_id", value)
@@ -296,14 +304,19 @@ def _plain(name: str, value: Any) -> Any:
         return items[0] if len(items) == 1 else items
     if isinstance(_FIELDS[name].default, tuple):
         items = _items(name, value)
-        return list(map(str, items)) if _FIELDS[name].type.__origin__ == tuple[str, ...] else items
+        return (
+            list(map(str, items))
+            if _FIELDS[name].type.__origin__ == tuple[str, ...]
+            else list(map(_with_leading_zero, items))
+        )
     if name == "max_rejected" and isinstance(value, str) and re.fullmatch(r"\d*\.\d+", value):
         return float(value)
     if name == "header" and isinstance(value, bool):
         return "yes" if value else "no"
     if name == "image_size" and isinstance(value, int | list | tuple):
         return "x".join(map(str, (value, value) if isinstance(value, int) else value))
-    return str(value) if name in ("label", "group", "prediction") else value
+    is_column = name in ("label", "group", "prediction") and not isinstance(value, list)
+    return str(value) if is_column else _with_leading_zero(value)
 
 
 def clean_options(given: Mapping[str, Any]) -> Options:
@@ -319,12 +332,12 @@ def clean_options(given: Mapping[str, Any]) -> Options:
         try:
             options[name] = msgspec.convert(_plain(name, value), _FIELDS[name].type, strict=False)
         except msgspec.ValidationError as error:
-            rule = str(error).partition(" - at ")[0].replace("`", "")
+            rule, value = str(error).partition(" - at ")[0].replace("`", ""), _SHORT.repr(value)
             about = _FIELDS[name].type.__metadata__[-1].description.partition(" [")[0]
             if rule.startswith("Invalid enum") and name != "folds":
                 rule, about = "Choose from", ", ".join(choices(_FIELDS[name].type))
-                raise InputError(f"{flag(name)} cannot be {value!r}. {rule} {about}.") from None
-            raise InputError(f"{flag(name)} cannot be {value!r}. {rule}. {about}") from None
+                raise InputError(f"{flag(name)} cannot be {value}. {rule} {about}.") from None
+            raise InputError(f"{flag(name)} cannot be {value}. {rule}. {about}") from None
     return options
 
 

@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-from shardscore.errors import InputError
 from shardscore.jobs.job import Job
 from shardscore.storage import open_store
 from shardscore.storage.store import Location
@@ -13,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 @naming_keywords
-def compare(*jobs: Any, store: Location = None) -> dict[str, Any]:
+def compare(a: Any, b: Any = None, *more: Any, store: Location = None) -> dict[str, Any]:
     """Compare the accuracy of jobs, each given as an id, a name, a handle or a result.
 
     For two jobs, this says how the second differs from the first. Any other number are ranked, and
@@ -22,8 +21,7 @@ def compare(*jobs: Any, store: Location = None) -> dict[str, Any]:
     from shardscore.jobs.evaluate import compare as comparing
     from shardscore.jobs.results.facts import Results
 
-    if not jobs:
-        raise InputError("Name the jobs to compare.")
+    jobs = [job for job in (a, b, *more) if job is not None]
     found = [getattr(job, "_job", None) or Job.find(open_store(store), job) for job in jobs]
     distinct = {job.id: job for job in found}.values()
     for job in distinct:

@@ -31,6 +31,7 @@ def local_runner(device: str, allowed_python: Collection[str]) -> Runner:
     resources, models = _kept_between_runs(chosen, os.getpid())
     resources.threads, resources.memory_bytes = machine.threads(), machine.memory_bytes()
     resources.device = chosen  # A full GPU may have sent the last run to the CPU.
+    resources.device_required = device == "gpu"
     return Runner(resources, allowed_python=allowed_python, models=models)
 
 

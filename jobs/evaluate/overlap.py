@@ -20,7 +20,7 @@ def is_tested_on_training(job: Job, counts: Counts) -> bool:
     labelled = totals.get("labelled", 0)
     if job.spec.scores_itself or model.training is None or not labelled:
         return False
-    held_out = model.validation.count if model.validation else 0
+    held_out = model.unsampled_rows + (model.validation.count if model.validation else 0)
     test_rows = totals["scored"] + sum(counts.reasons.values())
     same_size = test_rows == model.training.count + held_out + model.dropped_rows
     repeats = totals.get("repeat_labelled")  # None if the model does not look for them.
@@ -34,7 +34,8 @@ def is_tested_on_training(job: Job, counts: Counts) -> bool:
         content = content_hash(np.concatenate(prints), np.concatenate([y for _, y in stored]))
         if content == totals["content"] % 2**64:
             return True
-    if not repeats or repeats < labelled:
+    whole_sample = same_size and model.unsampled_rows > 0  # Not stored, so not in the hash.
+    if not repeats or repeats < (model.training.count if whole_sample else labelled):
         return False
     # By Good and Turing, a fresh row is new about as often as a training row is the only one of
     # its kind.

@@ -42,7 +42,9 @@ class Knn(Kind):
         assert model.training
         left_out = model.largest_fold if spec.tune or spec.scores_itself else 0
         if (k := max(spec.k)) > (rows := model.training.count - left_out):
-            where = " outside its largest fold" if left_out else ""
+            where = {0: "", 1: " besides the one being scored"}.get(
+                left_out, " outside its largest fold"
+            )
             raise InputError(
                 f"--k is {k}, but the training set has only {rows} rows{where}. Lower --k."
             )

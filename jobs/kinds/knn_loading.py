@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
 import numpy as np
 
 from shardscore.array_type import Array
@@ -57,14 +58,14 @@ class Searches:
     def load(cls, job: Job, setup: Setup, host: Host, *, by_folds: bool) -> "Searches":
         spec, model, engine = setup.spec, setup.model, engine_for(setup, host)
         assert model.training
-        features, folds = model.training.features, model.folds if by_folds else None
-        hashes = features.hash, model.training.labels.hash, folds and folds.hash
+        features = model.training.features
+        stored = msgspec.json.encode((model.training, model.folds if by_folds else None))
         host_bytes, device_bytes = NeighbourSearch.memory_bytes(
             features.shape, np.dtype(features.dtype).itemsize, engine, host.resources
         )
         searches = host.cached(
             job,
-            (hashes, engine, max(spec.k), spec.distance, spec.scaling),
+            (stored, engine, max(spec.k), spec.distance, spec.scaling),
             lambda: cls(job, setup, engine, host.resources, by_folds=by_folds),
             host_bytes=host_bytes,
             device_bytes=device_bytes,
@@ -88,18 +89,21 @@ class Searches:
         fold = None if spec.scaling == "none" else fold
         with self._lock:
             if fold not in self._without:
-                rest = None if fold is None else self._features[self.training_folds != fold]
                 self._without[fold] = NeighbourSearch(
                     self._features,
                     k=self._k,
                     metric=spec.distance,
-                    scale=spec.scaling if rest is None else fit_scaling(rest, spec.scaling),
+                    scale=spec.scaling if fold is None else self._scaling_without(fold),
                     engine=self._engine,
                     resources=self._resources,
                     cache=self._index_file if fold is None else None,
                     expected_queries=self._queries // (1 if fold is None else spec.fold_count),
                 )
         return NearestRows(self._without[fold], self.filter)
+
+    def _scaling_without(self, fold: int) -> tuple[Array, Array]:
+        rest = np.flatnonzero(self.training_folds != fold)
+        return fit_scaling(self._features, self._setup.spec.scaling, rest, self._resources)
 
     def _index_file(self, name: str, write: Callable[[BinaryIO], object] | None) -> Path | None:
         key = f"index/{self._hash}/{name}"

@@ -34,6 +34,8 @@ class Neighbours(Knn):
         return dict.fromkeys(judging, "a classifier")
 
     def submit(self, submission: "Submission") -> Prepared:
+        if submission.earlier:
+            raise InputError(f"Job {submission.earlier.id} only found neighbours. Give --train.")
         if submission.spec.train is None or len(submission.spec.k) > 1:
             raise InputError("Give the rows to search among with --train, and one value of --k.")
         return super().submit(submission)

@@ -161,6 +161,8 @@ def _make_plan(
     check_requirements(spec, prepared.model.classes.values)
     assert prepared.test
     if spec.baseline:
+        if not Job(job.store, spec.baseline).model.classes.values:
+            raise InputError(f"--baseline {spec.baseline} made no predictions. Name another job.")
         job.pin(f"jobs/{spec.baseline}")
     setup, attempt = Setup(spec, prepared.model), secrets.token_hex(3)
     feed = Feed(job, prepared.test, setup, workers)

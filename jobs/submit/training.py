@@ -66,6 +66,7 @@ def store_training(
             training=store_rows(train),
             validation=store_rows(held_out) if held_out.any() else None,
             dropped_rows=int(np.count_nonzero(codes < 0)),
+            unsampled_rows=int(np.count_nonzero((codes >= 0) & ~train & ~held_out)),
             value_range=read.value_range,
             training_ids=None if read.ids is None else _store_ids(job, read.ids),
             folds=None if folds is None else store(folds),
@@ -112,11 +113,14 @@ def _deal_folds(read: TrainingInput, labels: Array, train: Array, spec: JobSpec)
         )
     if not count:
         return units
-    # Rows that are not trained on are dealt apart, so that they cannot unbalance the others.
-    strata = np.where(train, labels, np.int64(labels.max()) + 1)
+    # Only the rows that are trained on are dealt with care. Any fold will do for the others.
+    fold_of_unit = np.arange(units.max() + 1, dtype=np.int32) % count
     if read.groups is None:
-        return stratified_folds(strata, count, spec.seed)
-    return grouped_folds(strata, read.groups, count, spec.seed)
+        fold_of_unit[train] = stratified_folds(labels[train], count, spec.seed)
+    else:
+        numbers = np.unique(units[train], return_inverse=True)[1]
+        fold_of_unit[units[train]] = grouped_folds(labels[train], numbers, count, spec.seed)
+    return np.asarray(fold_of_unit[units])
 
 
 def _store_ids(job: Job, ids: pa.Table) -> str:

@@ -17,7 +17,7 @@ from shardscore.storage.arrays import Spool
 from shardscore.storage.columns import common_type, to_numpy
 from shardscore.storage.readers import Batch, Source
 from shardscore.storage.schema import Labels
-from shardscore.workers.models.prediction import NO_DIRECTION
+from shardscore.workers.models.prediction import NO_DIRECTION, zero_rows
 
 
 class TrainingInput(NamedTuple):
@@ -85,9 +85,7 @@ def _problems(batch: Batch, codes: Array, source: Source, spec: JobSpec) -> dict
     where = f" in column {source.layout.label!r}" if source.layout.label else ""
     problems = dict.fromkeys(np.flatnonzero(codes < 0).tolist(), f"no label{where}")
     if "cosine" in spec.metrics and "none" in spec.scalings and not spec.encoder:
-        suspects = np.flatnonzero(batch.features[:, 0] == 0)
-        zero = suspects[~batch.features[suspects].any(axis=1)]
-        problems |= dict.fromkeys(zero.tolist(), NO_DIRECTION)
+        problems |= dict.fromkeys(zero_rows(batch.features).tolist(), NO_DIRECTION)
     return problems | batch.problems
 
 

@@ -77,6 +77,20 @@ def test_a_group_stays_in_one_fold_however_near_its_rows_are(folds):
     assert (result.report["inputs"]["train"]["features"], result.report["slices"]) == (6, {})
 
 
+def test_two_files_with_the_same_good_rows_do_not_share_their_folds():
+    bad = np.full((1, 6), np.nan)
+    first, last = (np.r_[bad, X], np.r_[0, Y]), (np.r_[X, bad], np.r_[Y, 0])
+    options = {"folds": "loo", "k": 1, "drop_bad_training_rows": True}
+    assert shardscore.run(first, **options).accuracy == shardscore.run(last, **options).accuracy < 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_fold_gets_some_of_a_small_sample(seed):
+    data = table(patient=[f"p{at // 5}" for at in range(300)])
+    result = shardscore.run(data, folds=2, group="patient", train_rows=2, k=1, seed=seed)
+    assert len(result.predictions) == 300
+
+
 def test_tuning_chooses_grid_searchs_winner_without_the_test_set():
     grid = {"k": [1, 9, 25], "weights": ["uniform", "distance"], "metric": ["l2", "l1"]}
     test = DATA["test"][0] * [1, 1, 1, 1, 5, 0.2], DATA["test"][1]

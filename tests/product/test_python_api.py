@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import shardscore
-from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.spec import JobSpec, clean_options
 from shardscore.wording import with_keywords
 from tests.harness import blobs
 
@@ -51,6 +51,13 @@ def test_mistakes_are_named_in_pythons_terms(call, complaint):
 )
 def test_flags_become_keywords(flags, keywords):
     assert with_keywords(flags) == keywords
+
+
+def test_numbers_may_lack_their_leading_zero():
+    assert clean_options({"min_accuracy": ".99", "c": ".1,1"}) == {
+        "min_accuracy": 0.99,
+        "c": (0.1, 1),
+    }
 
 
 def test_the_command_line_still_names_flags(cli):

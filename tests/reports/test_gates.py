@@ -125,6 +125,7 @@ def test_training_rows_give_training_accuracy_which_passes_no_gate(model):
         ((features, labels), (features[::-1], labels[::-1]), {"shard_rows": 77}),
         ((features, labels), (features, labels), {"test_rows": 50}),
         ((features, labels), (features, labels), {"validation_rows": 20}),
+        ((features, labels), (features, labels), {"train_per_class": 20}),
         (few, (few[0][::-1].astype(float), few[1][::-1]), {"shard_rows": 77}),
         (([[0], [9]], ["a", "b"]), ([[0], [9]], ["a", "b"]), {"k": 1} if model == "knn" else {}),
     ):

@@ -9,6 +9,12 @@ from shardscore.array_type import Array
 NO_DIRECTION = "a zero vector has no cosine distance"
 
 
+def zero_rows(features: Array) -> Array:
+    """The places of the rows that are all zeros."""
+    (suspects,) = (features[:, 0] == 0).nonzero()
+    return suspects[~features[suspects].any(axis=1)]
+
+
 class Votes(NamedTuple):
     """Scores for only the classes that got a vote, so that 100,000 classes stay cheap."""
 
