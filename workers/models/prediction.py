@@ -12,7 +12,7 @@ NO_DIRECTION = "a zero vector has no cosine distance"
 def zero_rows(features: Array) -> Array:
     """The places of the rows that are all zeros."""
     (suspects,) = (features[:, 0] == 0).nonzero()
-    return suspects[~features[suspects].any(axis=1)]
+    return suspects.compress(~features[suspects].any(axis=1))
 
 
 class Votes(NamedTuple):
