@@ -101,8 +101,8 @@ def score_parquet(name: str, folder: Path, *shape: int) -> None:
     show(name, "pyarrow and NumPy script", seconds, our_seconds, theirs, table)
 
 
-def train(name: str, folder: Path, make: Callable[[], Data], least: tuple[int, int]) -> None:
-    """A peer gets the fewest iterations, from `least` up, to come within 0.1% of our objective."""
+def train(name: str, folder: Path, make: Callable[[], Data], first: tuple[int, int]) -> None:
+    """A peer gets the fewest iterations that come within 0.1% of ours, sought from `first`."""
     import sklearn.linear_model
     import sklearnex.linear_model
 
@@ -120,17 +120,19 @@ def train(name: str, folder: Path, make: Callable[[], Data], least: tuple[int, i
 
     fastest: tuple[float, str, Any] = (60, "none within a minute", None)
     for peer, module, solver, iterations in (
-        ("scikit-learn Newton-CG", sklearn.linear_model, "newton-cg", least[0]),
-        ("intelex L-BFGS", sklearnex.linear_model, "lbfgs", least[1]),
+        ("scikit-learn Newton-CG", sklearn.linear_model, "newton-cg", first[0]),
+        ("intelex L-BFGS", sklearnex.linear_model, "lbfgs", first[1]),
     ):
-        seconds = 0.0
-        while seconds < fastest[0]:
+        tried: dict[int, bool] = {}
+        while iterations and len(set(tried.values())) < 2:  # Until one is enough and one is not.
             model = module.LogisticRegression(tol=1e-10, solver=solver, max_iter=iterations)
             seconds, theirs = timed(lambda m=model: m.fit(rows, data.train_labels).predict(test))
-            if is_near(model):
+            tried[iterations] = is_near(model)
+            if tried[iterations]:
                 fastest = min(fastest, (seconds, f"{peer}, {iterations} iterations", theirs))
+            elif seconds > fastest[0]:
                 break
-            iterations += max(1, iterations // 10)
+            iterations += max(1, iterations // 10) * (-1 if tried[iterations] else 1)
     show(name, fastest[1], fastest[0], our_seconds, fastest[2], result.predictions)
 
 
@@ -139,7 +141,7 @@ WORK = {
     "scoring arrays: 200k x 768, 1,000 classes": (score_arrays, 200_000, 768, 1000),
     "scoring arrays: 5M x 16, 3 classes": (score_arrays, 5_000_000, 16, 3),
     "scoring Parquet, whole command: 1M x 512, 10 classes": (score_parquet, 1_000_000, 512, 10),
-    "training: 60,000 x 512 CNN features": (train, common.cnn_features, (7, 100)),
+    "training: 60,000 x 512 CNN features": (train, common.cnn_features, (7, 85)),
     "training: MNIST pixels": (train, common.mnist, (9, 175)),
 }
 
