@@ -99,8 +99,8 @@ def table(rows: int, features: int, test_rows: int = 200_000) -> Data:
     return labelled(values[:rows], values[rows:])
 
 
-def timed(function: Callable[[], Any]) -> tuple[float, Any]:
-    time.sleep(0.2)  # Lets the last contestant's threads stop spinning.
+def timed(function: Callable[[], Any], pause: float = 0.2) -> tuple[float, Any]:
+    time.sleep(pause)  # Lets the last contestant's threads stop spinning.
     started = time.perf_counter()
     result = function()
     return time.perf_counter() - started, result

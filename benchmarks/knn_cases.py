@@ -117,10 +117,10 @@ def time_ours(case: Case, data: Data, **more_options: Any) -> tuple[float, float
                 repeats.append(timed(partial(_run_command, store))[0])
             else:
                 run = partial(shardscore.run, data[:2], store=store, **options)
-                seconds, result = timed(partial(run, data[2:]))
+                seconds, result = timed(partial(run, data[2:]), pause=0.05)
                 predictions = result.predictions["prediction"].to_numpy()
                 firsts.append(seconds)
-                repeats.append(timed(partial(run, reversed_test))[0])
+                repeats.append(timed(partial(run, reversed_test), pause=0.05)[0])
         if turn and firsts[-1] > SLOW_SECONDS:
             break
     return min(firsts), min(repeats), predictions

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from benchmarks.kernel_forms import KERNEL_FORMS
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.knn.screens import microkernel
+from shardscore.workers.models.knn.screens import microkernel, planner, sketch
 from shardscore.workers.models.knn.search import NeighbourSearch
 from tests import harness, oracle
 
@@ -151,6 +151,20 @@ def test_very_wide_rows_and_a_large_k(screen):
     assert check(wide, 200, 3, "l2", engine=screen) == {screen: 3}
     many_ties = make_rows("grid", 4000, 20, 80, 0).astype(np.float32)
     assert check(many_ties, 4000, 3000, "l1", engine=screen) == {screen: 20}
+
+
+def test_queries_that_bytes_cannot_tell_apart_go_on_to_another_screen():
+    values = make_rows("normal", 20_000, 40, 64, 0).astype(np.float32)
+    values[20_000:] += 300
+    assert "cascade" not in check(values, 20_000, 5, "l2", engine="cascade", threads=2)
+
+
+def test_a_lost_bet_on_estimates_is_searched_again(monkeypatch):
+    # Coarse L1 levels only bound distances, so taken for estimates they are always too low.
+    monkeypatch.setattr(sketch.Sketch, "estimates_distances", True)
+    monkeypatch.setattr(planner, "MOST_BYTES", 0)
+    values = make_rows("smooth", 5000, 40, 260, 0).astype(np.float32)
+    assert check(values, 5000, 7, "l1", engine="cascade") == {"cascade": 40}
 
 
 def test_a_scan_shared_between_threads_keeps_the_earlier_of_equal_rows():

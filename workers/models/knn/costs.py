@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from shardscore.workers.models.knn.exact import ScaledRows
-from shardscore.workers.models.knn.screens.microkernel import BYTES_A_CYCLE
+from shardscore.workers.models.knn.screens.microkernel import BYTES_A_CYCLE, FLOAT_SLOWNESS
 from shardscore.workers.models.knn.screens.planner import LEVEL_OVERHEAD, measuring_cycles
 from shardscore.workers.models.knn.screens.scan import MOST_SCREENED_FEATURES
 from shardscore.workers.models.knn.screens.sketch import MOST_BYTES, padded
@@ -29,6 +29,7 @@ def screen_costs(training: ScaledRows, k: int, *, compares_bytes: bool) -> dict[
     measuring, divisions = measuring_cycles(training), training.scaled + training.unit
     ranking = 16 * k * math.log2(k + 1)
     exact_pair = 16 + features * (0.08 if compares_bytes else 0.12 if features >= 32 else 0.25)
+    exact_pair *= FLOAT_SLOWNESS
     costs = {
         "scan": Cost(
             0,

@@ -83,12 +83,16 @@ class Cascade:
         """Search within `limits`, which are lowered to the final thresholds."""
         k, sketch = nearest.rows.shape[1], self.sketch
         capacity = padded(3 * k + 600) | 16  # A power of two would alias in the cache.
-        # An exact distance costs about as much as 20 rows of the float screen.
-        budget = 400 + 8 * k + len(self._rows) // 20 if self._gives_up else len(self._rows)
+        # An exact distance costs about as much as 32 rows of the float screen.
+        budget = 400 + 8 * k + len(self._rows) // 32 if self._gives_up else len(self._rows)
         route = self._route(queries, chosen, k)
+        shares_given_up: list[float] = []
 
         def search_batch(part: slice) -> None:
             places = route.order[part]
+            if shares_given_up and min(shares_given_up) > 0.9:  # These queries suit another screen.
+                limits[places] = GIVEN_UP
+                return
             numbers = chosen[places]
             centred = sketch.centring.coordinates(queries, numbers, sketch.input_width)
             batch = make_batch(sketch, sketch.encode(*centred, queries=True), limits[places])
@@ -105,6 +109,7 @@ class Cascade:
             refine_candidates(self._training, points, batch, found, best, budget)
             nearest.put(numbers, best)
             limits[places] = batch.threshold
+            shares_given_up.append(float(np.mean(batch.threshold == GIVEN_UP)))
             self.work["rows measured"] += int(batch.measured.sum())
             self.work.update(
                 dict(zip(map(str, np.diff(sketch.offsets)), scan.met.tolist(), strict=True))

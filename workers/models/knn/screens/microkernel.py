@@ -53,6 +53,8 @@ _VECTORS = 4 if _AVX512 else 2  # QUERIES times this many accumulators must fit 
 FORM = "avx512" if _AVX512 else "avx2" if _AVX2 else "portable"
 BYTES_A_CYCLE = {"avx512": 128, "avx2": 44, "portable": 10}[FORM]
 """Roughly how fast sketches are compared, for planning."""
+FLOAT_SLOWNESS = {"avx512": 1.0, "avx2": 1.3, "portable": 3.0}[FORM]
+"""Roughly how much longer an exact distance takes than with AVX-512."""
 
 # Without VNNI, widening each product to 32 bits would double the work. So products are added in
 # 16-bit lanes, which may wrap, over runs of RUN_BYTES. Bytes 0 and 1 of each word feed one lane and

@@ -16,7 +16,12 @@ from shardscore.workers.models.knn.nearest import Nearest
 from shardscore.workers.models.knn.screens.candidates import Candidates, make_batch
 from shardscore.workers.models.knn.screens.cascade import Cascade
 from shardscore.workers.models.knn.screens.centring import Centring, sample_rows
-from shardscore.workers.models.knn.screens.microkernel import BYTE_DOT, BYTE_L1, BYTES_A_CYCLE
+from shardscore.workers.models.knn.screens.microkernel import (
+    BYTE_DOT,
+    BYTE_L1,
+    BYTES_A_CYCLE,
+    FLOAT_SLOWNESS,
+)
 from shardscore.workers.models.knn.screens.projections import (
     column_groups,
     mixer,
@@ -38,6 +43,7 @@ LEVEL_OVERHEAD = 40
 _FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 1536, 1536, 128
 _WIDTHS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _AXES = 16
+_FEW_ROWS = 128  # Two tiles gain nothing from an order.
 _PAST_BOXES = 0.7  # The usual share of tiles whose boxes a query reaches.
 _USUAL_QUERIES = 20_000  # The cost of building is spread over this many.
 
@@ -59,7 +65,7 @@ def measuring_cycles(training: ScaledRows) -> float:
     """Roughly what one exact distance to a scattered row costs."""
     divisions = training.scaled + training.unit
     per_value = max(0.7 * divisions, 0.18 * training.data.itemsize)
-    return float(120 + training.data.shape[1] * per_value)
+    return float(120 + training.data.shape[1] * per_value * FLOAT_SLOWNESS)
 
 
 def plan_cascade(
@@ -70,7 +76,7 @@ def plan_cascade(
     room_bytes: int,
     resources: Resources,
 ) -> Plan | None:
-    """The cheapest levels that fit in `room_bytes`, or None if none does."""
+    """The cheapest levels that fit in `room_bytes`, or None if there are none to be had."""
     features = training.data.shape[1]
     # Large training sets let a smaller share of rows through, which takes a larger trial to see.
     enlarged = min(4.0, max(1.0, len(rows) / 100_000) ** 0.5)
@@ -78,7 +84,7 @@ def plan_cascade(
     fit_rows, trial_rows = min(_FIT_ROWS, affordable), min(int(_TRIAL_ROWS * enlarged), affordable)
     trial_queries = min(int(_TRIAL_QUERIES * enlarged), affordable, len(rows) // 2)
     sample = sample_rows(rows, fit_rows + trial_rows + trial_queries)
-    if min(len(sample), affordable) < 32:
+    if len(rows) <= _FEW_ROWS or affordable < 32:
         return None
     queries, trial = sample[-trial_queries:], sample[:-trial_queries][-trial_rows:]
 
