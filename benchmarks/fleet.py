@@ -116,11 +116,13 @@ def busy_workers(workers: int = 32) -> None:
         for shards in (10 * workers, 20 * workers):
             report = submit_sleeper(cluster, shards).wait().report
             first = min(span["start"] for span in report["timeline"])
+            last = max(span["end"] for span in report["timeline"])
             seconds = report["timings"]["total_seconds"] - first
             print_row(
                 f"{len(report['workers'])} workers, {shards} shards of 1 s",
                 f"{seconds:.2f} s from the first shard's start to the report",
                 f"{shards / workers / seconds:.1%} busy",
+                f"{first + seconds - last:.3f} s after the last shard",
             )
 
 
