@@ -35,7 +35,9 @@ class LabelBook:
 
     def __init__(self, name: str, classes: Sequence[Label] | None = None) -> None:
         self._name = name
-        self._numeric = classes is not None and all(_value(c) is not None for c in classes[:1000])
+        self._numeric = classes is not None and all(
+            numeric_value(c) is not None for c in classes[:1000]
+        )
         self._codes: dict[tuple[Label, bool], int] = {}
         self._types: set[pa.DataType] = set()
         self.untyped = True
@@ -104,7 +106,7 @@ def _not_classes(name: str, what: str) -> InputError:
     )
 
 
-def _value(label: Label) -> Decimal | None:
+def numeric_value(label: Label) -> Decimal | None:
     if isinstance(label, bool):
         return Decimal(label)
     return Decimal(text) if _NUMBER.fullmatch(text := label_text(label)) else None
@@ -113,8 +115,8 @@ def _value(label: Label) -> Decimal | None:
 def in_order(labels: Iterable[Label]) -> list[Label]:
     """As numbers when all are numbers, else by code point."""
     ordered = sorted(dict.fromkeys(labels), key=label_text)
-    if all(_value(label) is not None for label in ordered):
-        ordered.sort(key=lambda label: _value(label) or 0)
+    if all(numeric_value(label) is not None for label in ordered):
+        ordered.sort(key=lambda label: numeric_value(label) or 0)
     return ordered
 
 
@@ -123,7 +125,7 @@ def check_classes(classes: list[Label], sizes: Array, name: str) -> list[Doubt]:
 
     `classes` are in order, and `sizes` are their numbers of rows.
     """
-    values = [value for value in map(_value, classes) if value is not None]
+    values = [value for value in map(numeric_value, classes) if value is not None]
     count, rows = len(classes), int(sizes.sum())
     if len(values) < count:
         return []
@@ -160,8 +162,8 @@ def _spellings(label: Label) -> list[tuple[int, object]]:
     text = label_text(label)
     composed = unicodedata.normalize("NFC", text)
     folded = composed.casefold()
-    loose = _value({"true": "1", "false": "0"}.get(folded, text.removesuffix(",0")))
-    keys = enumerate((text, _value(label), composed, folded, loose))
+    loose = numeric_value({"true": "1", "false": "0"}.get(folded, text.removesuffix(",0")))
+    keys = enumerate((text, numeric_value(label), composed, folded, loose))
     return [(rank, key) for rank, key in keys if key is not None]
 
 

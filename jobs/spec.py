@@ -20,7 +20,7 @@ DATA_OPTIONS = ("train", "test", "train_labels", "test_labels")
 UNSPLIT_OPTIONS = ("require", "tag")
 """The lists whose entries may hold commas, and so are given one at a time."""
 _MODEL_FILE = re.compile(
-    r"python:|\w+://|.*(/|\.(npz|keras|onnx|h5|joblib|pkl|pickle|pth?)$)", re.I
+    r"python:|\w+://|[/~.]|.*(\{date|/$|\.(npz|keras|onnx|h5|joblib|pkl|pickle|pth?)$)", re.I
 )
 
 Options = dict[str, Any]
@@ -176,8 +176,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         False
     )
     name: Annotated[
-        Annotated[str, Meta(pattern="^[^/]+$", max_length=200)] | None,
-        _about("A name, with no /, that stands for this job wherever an id does.", "TEXT"),
+        Annotated[str, Meta(min_length=1, max_length=200)] | None,
+        _about("A name that stands for this job wherever an id does.", "TEXT"),
     ] = None
     tag: Annotated[
         tuple[Annotated[str, Meta(pattern="^[^=]+=", max_length=1000)], ...],
@@ -368,7 +368,8 @@ def check_spec(spec: JobSpec) -> None:
 
 def is_model_file(text: str, folder: Path = Path()) -> bool:
     """Whether `--model-from` names a model of the user's, rather than a job."""
-    return bool(_MODEL_FILE.match(text)) or (folder / text / "saved_model.pb").exists()
+    on_disk = folder / text if "/" in text else folder / text / "saved_model.pb"
+    return bool(_MODEL_FILE.match(text)) or os.path.exists(on_disk)
 
 
 def with_absolute_paths(options: Options, folder: Path) -> Options:

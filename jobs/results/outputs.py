@@ -25,6 +25,7 @@ _GROUP_BYTES = 2**24
 LIST_COLUMNS = ("probabilities", "neighbours", "distances")
 _PASSED_ON = ("confidence", "tied", "label_probability", "fold")
 _OWN_NAMES = ("row", "label", "prediction", "reason", *_PASSED_ON, *LIST_COLUMNS)
+_OWN_PREFIXES = ("prediction_k", "neighbours_")
 
 
 def variant_columns(spec: JobSpec) -> list[str]:
@@ -52,7 +53,7 @@ class Outputs:
         columns = {"row": result["row"]}
         for index, field in enumerate(self._ids):
             name = field.name
-            while name in _OWN_NAMES or name in columns or name in self._variants:
+            while name in _OWN_NAMES or name in columns or name.startswith(_OWN_PREFIXES):
                 name = f"input_{name}"
             columns[name] = cast_ids(result[id_column(index)], field.type, field.name)
         return columns

@@ -94,7 +94,7 @@ class Submission:
         for name in wanted:
             if name.casefold() not in found:
                 raise InputError(
-                    f"{train.name} has no column {name!r}. Check --group, --slice and --id."
+                    f"{train.name} has no column {name!r}. --group, --slice and --id name columns of a table."
                 )
         return train
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
-from shardscore.jobs.labels import LabelBook
+from shardscore.jobs.labels import LabelBook, numeric_value
 from shardscore.jobs.manifest import ValueRange
 from shardscore.jobs.results.samples import value_range, widest_range
 from shardscore.jobs.shard import cast_ids, id_values, slice_values
@@ -94,10 +94,19 @@ def _whole_column(name: str, parts: list[tuple[pa.Array, pa.DataType]]) -> pa.Ar
     return pa.concat_arrays([cast_ids(column, kind, name) for column, _ in parts])
 
 
+def _by_value(text: str) -> object:
+    value = numeric_value(text)
+    return text if value is None else value
+
+
 def _group_numbers(parts: list[pa.Array]) -> Array:
-    """A row with no value is a group of its own."""
-    encoded = pa.concat_arrays(parts).dictionary_encode()
-    numbers = np.array(to_numpy(encoded.indices, -1), np.int32)
+    """Equal numbers are one group, however each file spells them. A row with no value is alone."""
+    encoded, known = pa.concat_arrays(parts).dictionary_encode(), dict[object, int]()
+    merged = [
+        -1 if text == "nan" else known.setdefault(_by_value(text), len(known))
+        for text in encoded.dictionary.to_pylist()
+    ]
+    numbers = np.array([*merged, -1], np.int32)[to_numpy(encoded.indices, -1)]
     alone = numbers < 0
-    numbers[alone] = len(encoded.dictionary) + np.arange(np.count_nonzero(alone))
+    numbers[alone] = len(known) + np.arange(np.count_nonzero(alone))
     return numbers

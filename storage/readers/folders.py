@@ -18,8 +18,8 @@ LOG_FOLDERS = ("_delta_log", ".hoodie")
 """Hidden folders that tell which of the files beside them count."""
 
 _OUTPUT = re.compile(
-    r"report\.(json|html)|predictions\.(parquet|csv)|(rejected|neighbours)\.parquet|model\.npz"
-    r"|features(\.\w+|/.*)|tensorboard/.*"
+    r"(report\.(json|html)|(predictions|neighbours)\.(parquet|csv)|rejected\.parquet|model\.npz"
+    r"|(train|test)-features\.parquet)(\.old)?|tensorboard/.*"
 )
 _STORED = re.compile(r"store\.json|probe|(jobs|arrays|models|schedules|active|uses)/.*")
 _MARKER = re.compile(

@@ -1,5 +1,7 @@
 """Folds, tuning and `neighbours`, held to scikit-learn and to the oracle."""
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -91,6 +93,12 @@ def test_every_fold_gets_some_of_a_small_sample(seed):
     assert len(result.predictions) == 300
 
 
+def test_a_group_is_the_same_however_its_number_is_spelled():
+    patients = [f"{at % 10}{'.0' * (at >= 150)}" for at in range(300)]
+    dealt = column(shardscore.run(table(patient=patients), folds=4, group="patient"), "fold")
+    assert dealt.tolist() == dealt[:10].tolist() * 30
+
+
 def test_tuning_chooses_grid_searchs_winner_without_the_test_set():
     grid = {"k": [1, 9, 25], "weights": ["uniform", "distance"], "metric": ["l2", "l1"]}
     test = DATA["test"][0] * [1, 1, 1, 1, 5, 0.2], DATA["test"][1]
@@ -155,6 +163,16 @@ def test_a_few_rows_of_each_class_and_balanced_votes():
 def test_folds_that_cannot_be_made_are_refused(options, complaint):
     with pytest.raises(shardscore.InputError, match=complaint):
         shardscore.run(table(side=["left", "right"] * 150), **options)
+
+
+def test_neighbours_written_inside_the_input_are_not_read_as_data(cli):
+    Path("input").mkdir()
+    pq.write_table(table(id=range(300), neighbours_id=range(300)), "input/rows.parquet")
+    for _ in range(2):
+        found = cli("neighbours", "--train", "input", "--out", "input/out", "--csv", "--json")
+        assert found.json["rows"]["total"] == 300
+    kept = pq.read_table("input/out/neighbours.parquet")["input_neighbours_id"]
+    assert kept.to_pylist() == list(range(300))
 
 
 def test_neighbours_need_no_labels_and_come_with_their_ids(cli):

@@ -12,7 +12,9 @@ NO_DIRECTION = "a zero vector has no cosine distance"
 def zero_rows(features: Array) -> Array:
     """The places of the rows that are all zeros."""
     (suspects,) = (features[:, 0] == 0).nonzero()
-    return suspects.compress(~features[suspects].any(axis=1))
+    is_zero: Array = ~features[suspects].any(axis=1)
+    places: Array = suspects[is_zero]
+    return places
 
 
 class Votes(NamedTuple):
