@@ -94,7 +94,8 @@ class Submission:
         for name in wanted:
             if name.casefold() not in found:
                 raise InputError(
-                    f"{train.name} has no column {name!r}. --group, --slice and --id name columns of a table."
+                    f"{train.name} has no column {name!r}. "
+                    "Each of --group, --slice and --id must name a column of a table."
                 )
         return train
 

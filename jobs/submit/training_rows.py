@@ -106,7 +106,7 @@ def _group_numbers(parts: list[pa.Array]) -> Array:
         -1 if text == "nan" else known.setdefault(_by_value(text), len(known))
         for text in encoded.dictionary.to_pylist()
     ]
-    numbers = np.array([*merged, -1], np.int32)[to_numpy(encoded.indices, -1)]
+    numbers: Array = np.array([*merged, -1], np.int32)[to_numpy(encoded.indices, -1)]
     alone = numbers < 0
     numbers[alone] = len(known) + np.arange(np.count_nonzero(alone))
     return numbers
