@@ -61,7 +61,8 @@ def runner() -> "Runner":
     from shardscore.workers.compute.resources import Resources
     from shardscore.workers.runner import Runner
 
-    resources = Resources(device="gpu" if me().has_gpu else "cpu")
+    device = "gpu" if me().has_gpu else "cpu"
+    resources = Resources(device=device, device_required=me().device == "gpu")
     return Runner(resources, me().name, me().allowed_python)
 
 
