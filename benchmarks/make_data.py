@@ -6,13 +6,15 @@
 
 cnn-features: MNIST through the weights of timm/resnet18.a1_in1k. It needs `safetensors`.
 debian-sections: package descriptions, from `apt-cache dumpavail`, through all-MiniLM-L6-v2. It
-    needs `huggingface_hub`, `tokenizers` and `onnxruntime`. The rows differ between releases.
+    needs `huggingface_hub`, `tokenizers` 1.0 and `onnxruntime`.
+    The rows differ between Debian's releases.
 shuttle: NASA's Statlog (Shuttle) table, as the `river` package ships it.
 """
 
 import re
 import subprocess
 import sys
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -70,14 +72,14 @@ def sentence_embeddings(sentences: list[str]) -> Any:
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(SENTENCE_MODEL, "tokenizer.json"))
-    tokenizer.enable_padding()
+    tokenizer = Tokenizer.from_file(hf_hub_download(SENTENCE_MODEL, "tokenizer.json")).compile()
     session = onnxruntime.InferenceSession(hf_hub_download(SENTENCE_MODEL, "onnx/model.onnx"))
     sums = []
     for start in range(0, len(sentences), 64):
         batch = tokenizer.encode_batch(sentences[start : start + 64])
-        tokens = np.array([sentence.ids for sentence in batch])
-        mask = np.array([sentence.attention_mask for sentence in batch])
+        unpadded = [sentence.ids[: sum(sentence.attention_mask)] for sentence in batch]
+        tokens = np.array(list(zip_longest(*unpadded, fillvalue=0)), np.int64).T.copy()
+        mask = (tokens != 0).astype(np.int64)
         inputs = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * tokens}
         sums.append((session.run(None, inputs)[0] * mask[:, :, None]).sum(axis=1))
     vectors = np.concatenate(sums)

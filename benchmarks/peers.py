@@ -96,11 +96,11 @@ def fastest_peer(case: Case, data: Data) -> tuple[str, float, Any]:
     peers, training = peers_for(case, rows.shape[1]), (rows, data.train_labels, case.k, case.metric)
     estimates, answers = {}, {}
     for name, fit in peers.items():
-        fitting, predict = timed(partial(fit, *training))
+        fitting, predict = timed(partial(fit, *training), pause=0.1)
         count, seconds = 16 if case.metric == "l1" else 250, 0.0
         while True:
             count = min(count * 4, len(test))
-            seconds, answers[name] = timed(partial(predict, test[:count]))
+            seconds, answers[name] = timed(partial(predict, test[:count]), pause=0)
             if seconds > 0.15 or count == len(test):
                 break
         estimates[name] = fitting + seconds * len(test) / count
@@ -109,8 +109,8 @@ def fastest_peer(case: Case, data: Data) -> tuple[str, float, Any]:
         name = min(estimates, key=estimates.__getitem__)
         return f"~{name}", least, answers[name]
     is_slow = least > SLOW_SECONDS
-    if is_slow:
-        estimates.pop("faiss", None)  # On a trial this short, it is the same as its batched form.
+    if least > 0.5:
+        estimates.pop("faiss", None)  # The trial cannot tell it from its faster, batched form.
         least = min(estimates.values())
     for name in (
         name for name in estimates if estimates[name] <= (1.1 if is_slow else 1.3) * least

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -32,7 +33,9 @@ class Resources:
         items = list(items)
         if self.threads == 1 or len(items) <= 1:
             return [function(item) for item in items]
-        return list(_pool(self.threads, os.getpid()).map(function, items))
+        context = copy_context()  # It holds the caller's np.errstate.
+        pool = _pool(self.threads, os.getpid())
+        return list(pool.map(lambda item: context.copy().run(function, item), items))
 
     def batches(self, count: int, most: int, least: int = 1) -> list[slice]:
         """Cut `count` rows into even batches of at most `most`, as many for each thread."""
