@@ -1,6 +1,7 @@
 """Working with other tools: judging their predictions, and handing them an encoder's features."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgspec
 
 from shardscore.api import run
 from shardscore.errors import InputError
-from shardscore.jobs.job import Job
+from shardscore.jobs.job import REPORT, Job
 from shardscore.result import Result
 from shardscore.storage import open_store
 from shardscore.storage.store import Location
@@ -36,4 +37,7 @@ def export_features(job: Any, out: str | os.PathLike[str], *, store: Location = 
     check_out(out, msgspec.structs.asdict(found.spec), names=FILE_NAMES)
     with staged(out) as stage:
         names = write_features(found, stage)
+        # A report marks a folder as outputs, which reading the folder around it then skips.
+        if not Path(out, REPORT).expanduser().exists():
+            shutil.copyfile(found.output(REPORT), stage / REPORT)
     return [Path(out).expanduser() / name for name in names]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -31,8 +32,17 @@ def write_features(job: Job, folder: Path) -> list[str]:
         files[FILE_NAMES[1]] = _test_tables(job)
     for name, tables in files.items():
         with open(folder / name, "wb") as file:
-            write_parquet(tables, file)
+            write_parquet(map(_with_index, tables), file)
     return list(files)
+
+
+def _with_index(table: pa.Table) -> pa.Table:
+    """Mark `row` and the ids as pandas marks an index, so that no reader takes them as features."""
+    index = [name for name in table.column_names if name not in ("label", "features")]
+    types = {"pandas_type": "object", "numpy_type": "object", "metadata": None}
+    columns = [{"name": name, "field_name": name, **types} for name in index]
+    notes = {"index_columns": index, "columns": columns, "column_indexes": []}
+    return table.replace_schema_metadata({"pandas": msgspec.json.encode(notes)})
 
 
 def _training_tables(job: Job) -> Iterator[pa.Table]:

@@ -20,7 +20,7 @@ from shardscore.storage.readers.source import batch_rows
 from shardscore.storage.records import read_record, write_record
 from shardscore.storage.schema import StoredArray
 from shardscore.storage.shards import read_shard
-from shardscore.workers.models.prediction import NO_DIRECTION
+from shardscore.workers.models.prediction import NO_DIRECTION, zero_rows
 
 SHARD_FOLDER = "training_shards"
 """The entry of `Model.details` that says where the rows to encode are."""
@@ -110,12 +110,12 @@ class _Gatherer:
         keys, numbers = map_array(job.store, keyed.features), _row_numbers(job, keyed)
         kept = ~np.isin(numbers, self._rejected)
         if "cosine" in spec.metrics and "none" in spec.scalings and kept.any():
-            has_direction = np.concatenate(
-                [part.any(axis=1) for part in self._features(keys[kept])]
-            )
-            zero_rows = numbers[kept][~has_direction].tolist()
-            _refuse_unless_dropped(job, dict.fromkeys(zero_rows, NO_DIRECTION))
-            kept[kept] = has_direction
+            zeros, start, places = [], 0, np.flatnonzero(kept)
+            for part in self._features(keys[kept]):
+                zeros += [int(places[start + at]) for at in zero_rows(part)]
+                start += len(part)
+            _refuse_unless_dropped(job, dict.fromkeys(numbers[zeros].tolist(), NO_DIRECTION))
+            kept[zeros] = False
         if not kept.any():
             raise InputError(f"The encoder gave usable features for no row of {spec.train}.")
         keys, self.dropped_rows = keys[kept], self.dropped_rows + int((~kept).sum())

@@ -150,19 +150,22 @@ def test_gc_keeps_features_while_any_job_has_used_them():
 
 def test_exported_features_can_be_scored_as_they_are(cli):
     for role, (rows, labels) in DATA.items():
-        columns = {"key_id": [f"{role}{at}" for at in range(len(rows))], "label": labels}
+        columns = {"key": np.arange(len(rows)) % 9 * 1000.5, "label": labels}
         pq.write_table(pa.table(columns | {"vector": rows.tolist()}), f"{role}.parquet")
     options = {"encoder": onnx_identity("same.onnx", ["n", 6]), "input_scale": 2, "shard_rows": 40}
-    result = shardscore.run("train.parquet", "test.parquet", **options)
+    result = shardscore.run("train.parquet", "test.parquet", id="key", **options)
     files = cli("features", "latest", "--out", "out", "--json").json["files"]
-    for file, (role, (rows, labels)) in zip(files, DATA.items(), strict=True):
+    for file, (rows, labels) in zip(files, DATA.values(), strict=True):
         table = pq.read_table(file)
-        assert table.column_names == ["row", "key_id", "label", "features"]
-        assert (table["key_id"][7].as_py(), table["label"].to_pylist()) == (
-            f"{role}7",
+        assert table.column_names == ["row", "key", "label", "features"]
+        assert (table["key"][7].as_py(), table["label"].to_pylist()) == (
+            7003.5,
             list(labels),
         )
         np.testing.assert_allclose(table["features"].to_pylist(), rows * 2, rtol=1e-6)
+        assert table.to_pandas().index.names == ["row", "key"]
+    assert Path("out/report.json").exists()
     again = shardscore.run(*files)
+    assert again.report["inputs"]["train"]["feature_columns"] == ["features"]
     assert again.predictions["prediction"].equals(result.predictions["prediction"])
     assert "had no --encoder" in cli("features", "latest", "--out", "more", code=2).err
