@@ -127,8 +127,10 @@ def time_ours(case: Case, data: Data, **more_options: Any) -> tuple[float, float
 
 
 def _run_command(store: str) -> None:
-    train, test = (DATA / f"mnist/{name}-images-idx3-ubyte.gz" for name in ("train", "t10k"))
-    words = ["run", "--train", train, "--test", test, "--store", store]
+    words = ["run", "--store", store]
+    for option, name in (("--train", "train"), ("--test", "t10k")):
+        words += [option, f"{DATA}/mnist/{name}-images-idx3-ubyte.gz"]
+        words += [f"{option}-labels", f"{DATA}/mnist/{name}-labels-idx1-ubyte.gz"]
     subprocess.run(
         [sys.executable, "-P", "-m", "shardscore", *words], check=True, capture_output=True
     )
