@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,13 @@ def show(value: Any, text: str) -> None:
 
 @contextmanager
 def progress_bar(first: str) -> Iterator[Progress]:
+    """Meanwhile, whatever a user's own model prints goes to standard error, clear of the result."""
+    with _bar(first) as progress, redirect_stdout(sys.stderr):
+        yield progress
+
+
+@contextmanager
+def _bar(first: str) -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield lambda step, done, total: None
         return

@@ -69,3 +69,18 @@ def test_a_job_file_gives_defaults_and_its_paths_start_from_its_folder(cli):
     assert (options["k"], options["metric"]) == ([1], "l1")
     Path("config/job.toml").write_text("metrik = 1")
     assert "Did you mean metric?" in cli(*RUN, "--job-file", "config/job.toml", code=2).err
+
+
+def test_what_a_users_model_prints_stays_out_of_the_json(cli):
+    Path("noisy.py").write_text("def load():\n    return lambda x: print('1/1') or x * [[-1, 1]]")
+    printed = cli(
+        "run",
+        "--test",
+        "data.csv",
+        "--model-from",
+        "python:noisy:load",
+        "--classes",
+        "a,b",
+        "--json",
+    )
+    assert (printed.json["accuracy"], "1/1" in printed.err) == (1, True)
