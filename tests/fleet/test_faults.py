@@ -62,7 +62,7 @@ def test_sigterm_to_every_process_lets_the_step_finish(cluster):
     until(lambda: "Stopping" in cluster.log())
     snag.release()
     assert fleet.wait(60) == 0
-    assert (results(job) / "000000.parquet").exists()
+    assert job.status()["shards"]["done"] == 1
 
 
 def test_cancelling_a_fit_frees_its_worker(cluster):
