@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from contextlib import contextmanager, suppress
 from http.server import ThreadingHTTPServer
 from pathlib import Path
@@ -119,6 +120,7 @@ class Snag:
                 return open(os.open(self._path, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0)
 
         self._pipe = until(opened)
+        weakref.finalize(self, self._pipe.close)  # A test may kill the reader, and never release.
         os.set_blocking(self._pipe.fileno(), True)
 
     def restore(self):
