@@ -96,5 +96,5 @@ if __name__ == "__main__":
                 write(file)
                 options = {"train": (data.train[:99], data.train_labels[:99]), "test": file}
                 theirs = best(partial(read, file))
-                ours = best(partial(submit, open_store("store"), options, runs_it=True))
+                ours = best(partial(submit, open_store("store"), options))
                 print_row(title, file, theirs, ours, 1.5 * theirs + 0.5)

@@ -14,8 +14,8 @@ from shardscore.handle import Device, delivered, no_progress, open_broker
 from shardscore.handle import JobHandle as JobHandle
 from shardscore.jobs.holds import lasting_holds
 from shardscore.jobs.job import Job, Progress, job_ids
+from shardscore.jobs.options import merge_job_file, python_modules
 from shardscore.jobs.reports.destination import check_out
-from shardscore.jobs.spec import merge_job_file, python_modules
 from shardscore.jobs.status import status_of
 from shardscore.keywords import Data, JobOptions
 from shardscore.result import Result

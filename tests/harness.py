@@ -21,7 +21,8 @@ import redis
 
 import shardscore
 from shardscore.jobs.dispatch.broker import shared_broker
-from shardscore.jobs.submit.submit import submit
+from shardscore.jobs.job import Job, new_job_id
+from shardscore.jobs.submit.submit import cpu_host, planned
 from shardscore.storage import open_store
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -213,7 +214,9 @@ class Cluster:
 
     def submit_snagged(self, shard, **options):
         """Submit a job whose given shard holds up the worker that takes it."""
-        job = submit(open_store(self.store), options, runs_it=True)
+        job = Job(open_store(self.store), new_job_id())
+        with planned(job, options, runs_it=True, workers=1, host=cpu_host(())) as feed:
+            feed.store_shards()
         snag = Snag(Path(self.store, job.shard_path(shard)))
         return shardscore.get_job(job.id, **self.settings).resume(cluster=True), snag
 

@@ -11,7 +11,7 @@ from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Host, Trial
 from shardscore.jobs.kinds.stored import load_folds, load_rows
 from shardscore.jobs.manifest import Rows, Setup
-from shardscore.jobs.spec import clean_options
+from shardscore.jobs.options import clean_options
 from shardscore.storage.arrays import map_array
 from shardscore.workers.models.decision import decide
 

@@ -9,7 +9,7 @@ from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Host, Kind, Loaded, Prepared, RowCost
 from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.manifest import Model, Setup
-from shardscore.jobs.spec import is_model_file
+from shardscore.jobs.options import is_model_file
 from shardscore.storage.schema import Labels, Layout
 
 if TYPE_CHECKING:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from shardscore.errors import DamagedFileError, StoreError
 from shardscore.jobs.job import NEIGHBOURS, Job
 from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.options import UNSPLIT_OPTIONS
 from shardscore.jobs.reports import plots, text
 from shardscore.jobs.reports.heat_map import heat_map
 from shardscore.jobs.reports.history_plots import history_charts
@@ -19,7 +20,7 @@ from shardscore.jobs.reports.pictures import Illustrator
 from shardscore.jobs.reports.schema import Report
 from shardscore.jobs.reports.summary import data_name, summarise
 from shardscore.jobs.reports.tables import Table, row_name, suspects_table
-from shardscore.jobs.spec import UNSPLIT_OPTIONS, JobSpec, flag
+from shardscore.jobs.spec import JobSpec, flag
 
 _MOST_TABLE_CLASSES = 20
 _MOST_CHARTED_RUNS = 1000

@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from shardscore.errors import DamagedFileError, InputError, NewerFormatError
 from shardscore.jobs.cleanup import is_over, needed_baselines, remove_job
 from shardscore.jobs.job import JOB_ID, Job, job_ids, new_job_id
+from shardscore.jobs.options import is_model_file
 from shardscore.jobs.schedules.definition import PINNED
 from shardscore.jobs.schedules.log import (
     Claimed,
@@ -16,7 +17,6 @@ from shardscore.jobs.schedules.log import (
     Skipped,
     schedule_names,
 )
-from shardscore.jobs.spec import is_model_file
 from shardscore.storage.store import Store
 
 _SLOTS_AN_EVENT = 10_000

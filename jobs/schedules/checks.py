@@ -9,9 +9,9 @@ import msgspec
 
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
+from shardscore.jobs.options import clean_options, python_modules, with_absolute_paths
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.jobs.schedules.log import Schedule
-from shardscore.jobs.spec import clean_options, python_modules, with_absolute_paths
 
 _OWN_KEYS = ("cron", "timezone", "notify_env", "keep")
 

@@ -12,15 +12,8 @@ from shardscore.jobs.job import JOB_ID, Job
 from shardscore.jobs.kinds import KINDS, kind_of
 from shardscore.jobs.kinds.base import Kind
 from shardscore.jobs.kinds.own import INPUT_OPTIONS
-from shardscore.jobs.spec import (
-    JobSpec,
-    Options,
-    check_spec,
-    clean_options,
-    flag,
-    is_model_file,
-    with_absolute_paths,
-)
+from shardscore.jobs.options import clean_options, is_model_file, with_absolute_paths
+from shardscore.jobs.spec import JobSpec, Options, check_spec, flag
 from shardscore.storage.store import Store
 
 _DEFAULTS = JobSpec()

@@ -35,7 +35,6 @@ def submit(
     store: Store,
     given: Mapping[str, Any],
     *,
-    runs_it: bool = False,
     job_id: str | None = None,
     workers: int = 1,
     on_step: OnStep = lambda job, step: None,
@@ -51,7 +50,7 @@ def submit(
         planned(
             job,
             given,
-            runs_it=runs_it,
+            runs_it=False,
             scheduled=job_id is not None,
             workers=workers,
             host=cpu_host(allowed_python),

@@ -7,7 +7,8 @@ import click
 import msgspec
 
 from shardscore.jobs.kinds import KINDS
-from shardscore.jobs.spec import UNSPLIT_OPTIONS, JobSpec, choices, flag
+from shardscore.jobs.options import UNSPLIT_OPTIONS, choices
+from shardscore.jobs.spec import JobSpec, flag
 from shardscore.settings import DEFAULT_BROKER, DEFAULT_STORE
 
 Command = TypeVar("Command", bound=Callable[..., Any])

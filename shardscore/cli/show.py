@@ -12,8 +12,8 @@ import msgspec
 
 from shardscore.cli.options import setting
 from shardscore.jobs.job import Progress
+from shardscore.jobs.options import merge_job_file
 from shardscore.jobs.reports.destination import check_out
-from shardscore.jobs.spec import merge_job_file
 from shardscore.jobs.step import Action, Step
 from shardscore.result import Result
 

@@ -140,8 +140,7 @@ def test_each_worker_is_shown_only_its_own_gpu(gpus_in_use, monkeypatch, device,
 def test_a_fit_goes_to_a_gpu_worker_for_as_long_as_there_is_one(cluster):
     broker = Broker(cluster.url, open_store())
     softmax, knn = (
-        submit(broker.store, blobs() | {"model": model}, runs_it=False)
-        for model in ("softmax", "knn")
+        submit(broker.store, blobs() | {"model": model}) for model in ("softmax", "knn")
     )
     cpu_queues = tuple(queue for queue in QUEUES if queue != GPU_QUEUE)
     broker.announce("with-gpu", "worker", device="gpu")

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import shardscore
-from shardscore.jobs.spec import JobSpec, clean_options
+from shardscore.jobs.options import clean_options
+from shardscore.jobs.spec import JobSpec
 from shardscore.wording import with_keywords
 from tests.harness import blobs
 
