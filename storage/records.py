@@ -4,8 +4,9 @@ The checksum sits in the file's last `xxh3:` field and covers its path and every
 which leaves JSON valid JSON and Parquet valid Parquet.
 """
 
+import io
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import msgspec
 import xxhash
@@ -17,7 +18,6 @@ Record = TypeVar("Record")
 
 _MARK, _DIGITS = b"xxh3:", 16
 BLANK_CHECKSUM = _MARK.decode() + "0" * _DIGITS
-_NOTHING = memoryview(b"")
 
 
 class _Envelope(msgspec.Struct, Generic[Record]):
@@ -26,38 +26,47 @@ class _Envelope(msgspec.Struct, Generic[Record]):
     checksum: str = BLANK_CHECKSUM
 
 
-def _checksum(path: str, body: memoryview, end: bytes | bytearray) -> tuple[slice, bytes]:
-    """The checksum of a file made of `body` and `end`, and its place in `end`."""
+def _checksum(digest: xxhash.xxh3_64, end: bytes | bytearray) -> tuple[slice, bytes]:
+    """The checksum of a file whose `digest` has met all but its `end`, and its place in that."""
     start = end.rfind(_MARK) + len(_MARK)
-    digest = xxhash.xxh3_64(path.encode())
-    for part in (body, memoryview(end)[:start], memoryview(end)[start + _DIGITS :]):
-        digest.update(part)
+    digest.update(memoryview(end)[:start])
+    digest.update(memoryview(end)[start + _DIGITS :])
     return slice(start, start + _DIGITS), digest.hexdigest().encode()
 
 
-def _sealed(path: str, body: memoryview, end: bytes | memoryview) -> bytearray:
-    sealed = bytearray(end)
-    place, digits = _checksum(path, body, sealed)
-    sealed[place] = digits
-    return sealed
+class SealedFile(io.RawIOBase):
+    """Passes bytes on to a file, and keeps their checksum for the file's last part."""
 
+    def __init__(self, path: str, file: BinaryIO) -> None:
+        self._file, self._digest = file, xxhash.xxh3_64(path.encode())
 
-def write_sealed(store: Store, path: str, body: memoryview, end: bytes | memoryview) -> bool:
-    """`end` holds the blank checksum. `body` may be large, and is not copied."""
-    parts = body, _sealed(path, body, end)
-    return store.create(path, lambda file: file.writelines(parts))
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        self._digest.update(content)
+        return self._file.write(content)
+
+    def finish(self, end: bytes | memoryview) -> None:
+        """`end` holds the blank checksum."""
+        sealed = bytearray(end)
+        place, digits = _checksum(self._digest, sealed)
+        sealed[place] = digits
+        self._file.write(sealed)
 
 
 def read_sealed(store: Store, path: str) -> bytes:
     content = store.read(path)
-    place, digits = _checksum(path, _NOTHING, content)
+    place, digits = _checksum(xxhash.xxh3_64(path.encode()), content)
     if content[place] != digits:
         raise store.damaged(path)
     return content
 
 
-def encode_record(path: str, record: Any) -> memoryview:
-    return memoryview(_sealed(path, _NOTHING, msgspec.json.encode(_Envelope(FORMAT, record))))
+def encode_record(path: str, record: Any) -> bytes:
+    content = io.BytesIO()
+    SealedFile(path, content).finish(msgspec.json.encode(_Envelope(FORMAT, record)))
+    return content.getvalue()
 
 
 def write_record(store: Store, path: str, record: Any) -> bool:

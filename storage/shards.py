@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from shardscore.storage.columns import single_chunk, texts
-from shardscore.storage.records import BLANK_CHECKSUM, read_sealed, write_sealed
+from shardscore.storage.records import BLANK_CHECKSUM, SealedFile, read_sealed
 from shardscore.storage.store import Store
 
 FEATURES = "features"
@@ -28,22 +28,28 @@ def _declared(table: pa.Table) -> pa.Table:
 
 
 def write_table(store: Store, path: str, table: pa.Table, about: Any) -> None:
-    sink = pa.BufferOutputStream()
     # One value, so that the checksum stays behind any text of the user's.
     notes = msgspec.json.encode({"about": about, "checksum": BLANK_CHECKSUM})
-    if path.endswith(".arrow"):
-        with pa.ipc.new_stream(sink, table.schema) as stream:
-            stream.write_table(table.combine_chunks())
-        write_sealed(store, path, memoryview(sink.getvalue()), b"\n" + notes)
-        return
-    table = _declared(table)
+    write = _write_arrow if path.endswith(".arrow") else _write_parquet
+    store.create(path, lambda file: write(table, notes, SealedFile(path, file)))
+
+
+def _write_arrow(table: pa.Table, notes: bytes, file: SealedFile) -> None:
+    with pa.ipc.new_stream(file, table.schema) as stream:
+        stream.write_table(table.combine_chunks())
+    file.finish(b"\n" + notes)
+
+
+def _write_parquet(table: pa.Table, notes: bytes, file: SealedFile) -> None:
+    sink, table = pa.BufferOutputStream(), _declared(table)
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
     with pq.ParquetWriter(sink, table.schema, **options) as writer:
         writer.write_table(table)
         footer = sink.tell()
         writer.add_key_value_metadata({"shardscore": notes})
     content = memoryview(sink.getvalue())
-    write_sealed(store, path, content[:footer], content[footer:])
+    file.write(content[:footer])
+    file.finish(content[footer:])
 
 
 def read_table(store: Store, path: str) -> tuple[pa.Table, Any]:

@@ -54,7 +54,7 @@ class Knn(Kind):
         assert setup.model.training
         rows, width = setup.model.training.features.shape
         outputs = max(*setup.spec.k, len(setup.spec.variants))
-        return RowCost(min(1e-4, rows * width / _COMPARISONS_A_SECOND), outputs)
+        return RowCost(min(1e-4, 1e-6 + rows * width / _COMPARISONS_A_SECOND), outputs)
 
     def trials(self, job: Job, setup: Setup, host: Host) -> Iterator[Trial]:
         """One search for each scaling and metric serves every k and weighting."""
