@@ -16,9 +16,8 @@ from benchmarks.common import print_row, timed
 
 def ours(train, test=None, **options):
     """In a new store and cache, on rows that this process has not indexed."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["SHARDSCORE_CACHE"] = folder
-        return shardscore.run(train, test, store=f"{folder}/store", **options)
+    os.environ["SHARDSCORE_CACHE"] = folder = tempfile.mkdtemp()
+    return shardscore.run(train, test, store=f"{folder}/store", **options)
 
 
 def row(work, peer, theirs, own):
@@ -93,5 +92,6 @@ def flips():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("loo", "tune", "flips"):
-        {"loo": loo, "tune": tune, "flips": flips}[name]()
+    with tempfile.TemporaryDirectory() as tempfile.tempdir:
+        for name in sys.argv[1:] or ("loo", "tune", "flips"):
+            {"loo": loo, "tune": tune, "flips": flips}[name]()

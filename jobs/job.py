@@ -281,6 +281,8 @@ class Job:
 
     def require_success(self, outcome: Outcome | None = None) -> Outcome:
         outcome = outcome or self.outcome()
+        if outcome is None and not self.is_submitted():
+            raise JobFailedError(f"Job {self.id} has been removed from {self.store.location}.")
         if outcome is None:
             raise JobFailedError(
                 f"Job {self.id} has not finished. Try `shardscore wait {self.id}`."

@@ -54,7 +54,9 @@ class Knn(Kind):
         assert setup.model.training
         rows, width = setup.model.training.features.shape
         outputs = max(*setup.spec.k, len(setup.spec.variants))
-        return RowCost(min(1e-4, 1e-6 + rows * width / _COMPARISONS_A_SECOND), outputs)
+        # Among few features a tree passes over most rows. Each feature about doubles the rest.
+        compared = min(rows, 256 * 2 ** min(width, 32))
+        return RowCost(min(1e-4, 1e-6 + compared * width / _COMPARISONS_A_SECOND), outputs)
 
     def trials(self, job: Job, setup: Setup, host: Host) -> Iterator[Trial]:
         """One search for each scaling and metric serves every k and weighting."""

@@ -67,14 +67,15 @@ class Index:
         in_bytes = compares_bytes(self._training, queries)
         untried = screen_costs(self._training, k, compares_bytes=in_bytes)
         name = self._first_screen
-        with ExitStack() as stack:
+        # The cores are given back before the wait for an index file to be written.
+        with ExitStack() as writing, ExitStack() as stack:
             while len(chosen):
                 name = name or self._cheapest(untried, len(chosen), max(1, still_expected / asked))
                 if name != "scan":
                     stack.enter_context(self._resources.serial_blas())
                     stack.enter_context(np.errstate(all="ignore"))
                     if name not in self.screens:
-                        self.screens[name], self._cycles_spent = self._build(name, stack), 0.0
+                        self.screens[name], self._cycles_spent = self._build(name, writing), 0.0
                 cost = untried.pop(name, Cost(0, 0, 0))
                 if screen := self.screens[name]:
                     self._cycles_spent += cost.searching(len(chosen))
@@ -124,14 +125,14 @@ class Index:
         parts = screen, shape, metric, scaling, f"k{self._k}", LAYOUT, index_file.code_digest()
         return "-".join(parts)
 
-    def _build(self, name: str, stack: ExitStack) -> Screen | None:
+    def _build(self, name: str, writing: ExitStack) -> Screen | None:
         training, resources = self._training, self._resources
         if name == "tensorflow":
             from shardscore.workers.models.knn.screens.accelerated import TensorFlowScreen
 
             return TensorFlowScreen(training, self._centring, self._rows, resources)
         if name in _KEPT_SCREENS:
-            arrays = self._load_or_build(name, stack)
+            arrays = self._load_or_build(name, writing)
             if arrays and name == "cascade":
                 self.screens.pop("bytes", None)
             return _KEPT_SCREENS[name](training, arrays, resources) if arrays else None
@@ -143,7 +144,7 @@ class Index:
         tiles = pack(training, sketch, self._rows, resources) if fits else None
         return Cascade(training, sketch, self._rows, tiles, resources, gives_up=sketch.rounded)
 
-    def _load_or_build(self, name: str, stack: ExitStack) -> dict[str, Array] | None:
+    def _load_or_build(self, name: str, writing: ExitStack) -> dict[str, Array] | None:
         training, resources, files = self._training, self._resources, self._files
         if files and (kept := index_file.load(files, self._file_name(name))):
             return kept
@@ -155,8 +156,8 @@ class Index:
             arrays = build_cascade(training, plan.sketch, plan.axes, self._rows, resources)
         if files and arrays:
             # The file is written beside the search, which waits for it at the end.
-            writer = stack.enter_context(ThreadPoolExecutor(1))
-            stack.callback(
+            writer = writing.enter_context(ThreadPoolExecutor(1))
+            writing.callback(
                 writer.submit(index_file.keep, files, self._file_name(name), arrays).result
             )
         return arrays
