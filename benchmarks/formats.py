@@ -94,7 +94,8 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory(dir=".") as folder, chdir(folder):
             for file, write, read in cases(title, *data[:2]):
                 write(file)
-                options = {"train": (data.train[:99], data.train_labels[:99]), "test": file}
+                train = data.train[:99], data.train_labels[:99]
+                options = {"train": train, "test": file, "accept": ["many-classes"]}
                 theirs = best(partial(read, file))
                 ours = best(partial(submit, open_store("store"), options))
                 print_row(title, file, theirs, ours, 1.5 * theirs + 0.5)

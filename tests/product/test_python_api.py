@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -63,3 +65,10 @@ def test_numbers_may_lack_their_leading_zero():
 
 def test_the_command_line_still_names_flags(cli):
     assert "--shard-rows cannot be" in cli("run", "--shard-rows", 0, code=2).err
+
+
+def test_a_result_whose_store_is_gone_says_so():
+    result = shardscore.run(**blobs(), store="temporary")
+    shutil.rmtree("temporary")
+    with pytest.raises(shardscore.JobFailedError, match="has been removed from"):
+        _ = result.predictions
