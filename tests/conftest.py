@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import sys
 from dataclasses import dataclass
@@ -13,6 +14,12 @@ from tests import harness, s3_servers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# Under nohup or in the background these are ignored, and the processes that tests interrupt would
+# inherit that. They do not inherit a handler.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
