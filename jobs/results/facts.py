@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
-import numpy as np
 import pyarrow as pa
 
 from shardscore.array_type import Array
@@ -18,9 +17,8 @@ from shardscore.jobs.labels import (
     unseen_labels_doubt,
 )
 from shardscore.jobs.manifest import Setup, ShardNotes, TestFacts
-from shardscore.jobs.results.shard_result import ShardResult, Summary, read_result
+from shardscore.jobs.results.shard_result import ShardResult, Summary, classes_of_rows, read_result
 from shardscore.jobs.shard import id_schema
-from shardscore.storage.columns import to_numpy
 from shardscore.storage.readers.doubts import ask
 from shardscore.storage.schema import Label
 
@@ -133,4 +131,4 @@ class Results:
         """Each row's place in `classes`, or -1 if it has no label."""
         places = self.renumbering(result.summary)
         truth = [places.get(index, index) for index in result.summary.truth]
-        return np.array([*truth, -1], np.int32).take(to_numpy(result.table["label"]))
+        return classes_of_rows(result.table, truth)

@@ -19,6 +19,7 @@ from shardscore.jobs.results.shard_result import (
     ShardResult,
     Summary,
     Worker,
+    classes_of_rows,
     prediction_column,
     write_result,
 )
@@ -39,7 +40,7 @@ def score_shard(
     """Store the shard's result, and return its counts."""
     started, (features, table, notes) = time.time(), shard
     class_of_label, unseen = matcher_for(job.model.classes).match(notes.labels)
-    truth = np.array([*class_of_label, -1], np.int32).take(to_numpy(table["label"]))
+    truth = classes_of_rows(table, class_of_label)
     reasons = _reasons(table)
     if "reason" in table.column_names:
         table = table.drop_columns("reason")

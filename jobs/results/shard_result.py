@@ -56,11 +56,16 @@ class ShardResult(NamedTuple):
 
     def true_classes(self) -> Array:
         """Each row's class index as `summary.truth` numbers them, or -1 if it has no label."""
-        return np.array([*self.summary.truth, -1], np.int32).take(to_numpy(self.table["label"]))
+        return classes_of_rows(self.table, self.summary.truth)
 
 
 class LostResultError(DamagedFileError):
     """A result is missing or damaged. Its shard can be scored again."""
+
+
+def classes_of_rows(table: pa.Table, class_of_label: list[int]) -> Array:
+    """Turn a shard's label codes into classes. A row with no label keeps its -1."""
+    return np.array([*class_of_label, -1], np.int32).take(to_numpy(table["label"]))
 
 
 def prediction_column(variant: int) -> str:
