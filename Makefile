@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-bounds lint
 
 demo: .venv/.demo
 	$(BIN)/shardscore demo
@@ -10,6 +10,9 @@ demo: .venv/.demo
 test: .venv/.test
 	@command -v redis-server >/dev/null || command -v valkey-server >/dev/null || sh .ci/install redis
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
+
+test-bounds: .venv/.test
+	NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --numprocesses 2 --dist worksteal tests/models/test_knn_exactness.py
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -9,11 +9,12 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from benchmarks.common import best, mnist, print_row
 from shardscore.workers.compute import machine
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import on_device, tf
+from shardscore.workers.compute.tensorflow_runtime import on_device
 from shardscore.workers.models.knn.search import NeighbourSearch
 
 DEVICE = sys.argv[1] if sys.argv[1:] else "cpu"

@@ -30,9 +30,8 @@ SENTENCE_MODEL = "Xenova/all-MiniLM-L6-v2"
 
 def resnet_features(weights_file: str, pictures: Any) -> Any:
     """512 pooled features for each of the uint8 (rows, height, width, 1 or 3) pictures."""
+    import tensorflow as tf
     from safetensors.numpy import load_file
-
-    from shardscore.workers.compute.tensorflow_runtime import tf
 
     weights = load_file(weights_file)
 

@@ -19,7 +19,8 @@ SUM_ERROR, TF32_ERROR = (FEATURES + 2) * 2.0**-24, 2 * 2.0**-10
 
 
 def export(folder: Path) -> None:
-    from shardscore.workers.compute.tensorflow_runtime import tf
+    import tensorflow as tf
+
     from shardscore.workers.models.knn.screens.accelerated import program
 
     folder.mkdir(parents=True, exist_ok=True)

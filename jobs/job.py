@@ -30,7 +30,7 @@ from shardscore.jobs.manifest import InputAccount, Model, Plan, Setup
 from shardscore.jobs.outcome import Outcome, failure
 from shardscore.jobs.spec import JobSpec
 from shardscore.jobs.step import REDUCE, Action, Step
-from shardscore.storage.records import encode_record, read_record, write_record
+from shardscore.storage.records import encode_record, read_record, read_sealed, write_record
 from shardscore.storage.store import Store
 
 REPORT, PREDICTIONS, REJECTED = "report.json", "predictions.parquet", "rejected.parquet"
@@ -58,15 +58,23 @@ class Job:
         self._account: InputAccount | None = None
 
     @classmethod
-    def find(cls, store: Store, name: str) -> "Job":
-        """The job with this id, the newest for `latest`, or the newest good one of this name."""
+    def find(cls, store: Store, name: str, option: str | None = None) -> "Job":
+        """The job with this id, the newest for `latest`, or the newest good one of this name.
+
+        For an `option` that builds on the job, a name passes over those that failed a gate.
+        """
         ids = [name] if JOB_ID.fullmatch(name) else reversed(job_ids(store))
+        which = ""
         for job in (cls(store, job_id) for job_id in ids):
             if job.is_submitted() and (name in (job.id, "latest") or job._succeeded_as(name)):
-                return job
+                is_exact = name == job.id or (name == "latest" and option != "baseline")
+                outcome = job.outcome() if option and not is_exact else None
+                if not (outcome and outcome.gate_passed is False):
+                    return job
+                which = " that failed no gate"
         raise InputError(
-            f"There is no job {name!r} in {store.location}. List them with `shardscore jobs`, or "
-            "name another store with --store."
+            f"There is no job {name!r}{which} in {store.location}. List them with `shardscore "
+            "jobs`, or name another store with --store."
         )
 
     def _succeeded_as(self, name: str) -> bool:
@@ -124,7 +132,7 @@ class Job:
         if not self.plan.needs_preparing:
             return self.plan.setup
         path = self.product(Step(Action.PREPARE))
-        if setup := read_record(self.store, path, Setup):
+        if setup := read_record(self.store, path, Setup, upgrade.setup):
             return setup
         raise self.store.damaged(path, "missing")
 
@@ -159,6 +167,14 @@ class Job:
         deadline = time.monotonic() + GC_LOCK_SECONDS
         while gc_is_running(self.store) and time.monotonic() < deadline:
             time.sleep(0.05)
+
+    def must_write(self, path: str) -> bool:
+        """Pin a shared table, and say whether it is absent. A damaged one is removed."""
+        self.pin(path)
+        with suppress(FileNotFoundError, DamagedFileError):
+            return not read_sealed(self.store, path)
+        self.store.delete(path)
+        return True
 
     def pins(self) -> list[str]:
         names = self.store.names(self.path("uses"))
@@ -294,9 +310,14 @@ class Job:
         error = JobInputError if outcome.bad_input else JobFailedError
         raise error(f"Job {self.id} {what}{'' if outcome.final else advice}")
 
+    def require_outputs(self, outcome: Outcome | None = None) -> Outcome:
+        """A job that ends in a doubt about its classes has failed, but has its outputs."""
+        outcome = outcome or self.outcome()
+        return outcome if outcome and outcome.checksums else self.require_success(outcome)
+
     def output(self, name: str) -> os.PathLike[str]:
         """The local path of an output, once it has passed its check."""
-        expected, path = self.require_success().checksums[name], self.path(name)
+        expected, path = self.require_outputs().checksums[name], self.path(name)
         try:
             return self.store.local_file(path, lambda copy: checksum(copy) == expected)
         except (FileNotFoundError, DamagedFileError):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import threading
 import unicodedata
 from collections import defaultdict
@@ -120,23 +121,39 @@ def in_order(labels: Iterable[Label]) -> list[Label]:
     return ordered
 
 
-def check_classes(classes: list[Label], sizes: Array, name: str) -> list[Doubt]:
-    """Refuse labels that are continuous, and doubt whole numbers that look like measurements.
+def greater_class(two: list[Label]) -> Label | None:
+    """The greater of two numbers or booleans. None for words."""
+    first, second = (dict(_spellings(label)).get(4) for label in two)
+    if isinstance(first, Decimal) and isinstance(second, Decimal):
+        return two[second > first]
+    return None
 
-    `classes` are in order, and `sizes` are their numbers of rows.
-    """
+
+def classes_option(classes: list[Label]) -> str:
+    return f"--classes {shlex.quote(','.join(map(label_text, classes)))}"
+
+
+def check_classes(rows_of_class: dict[Label, int], name: str) -> list[Doubt]:
+    """Refuse labels that are continuous, and doubt whole numbers that look like measurements."""
+    classes = in_order(label for label in rows_of_class if not is_missing(label_text(label)))
     values = [value for value in map(numeric_value, classes) if value is not None]
-    count, rows = len(classes), int(sizes.sum())
+    sizes = [rows_of_class[label] for label in classes]
+    count, rows = len(classes), sum(sizes)
     if len(values) < count:
         return []
     if any(value != value.to_integral() for value in values):
         if count > 200 or count > max(9, rows / 2):
             raise _not_classes(name, f"{count:,} labels that look continuous ({classes[1]}, ...)")
         return []
-    # Class codes fill their range and recur. Measurements leave gaps, and many occur only once.
-    filled = count / float(values[-1] - values[0] + 1)
-    scattered = filled < 0.75 and np.count_nonzero(sizes == 1) > count / 3
-    if count <= 20 or not (scattered or (filled < 1 and count > rows / 2)):
+    if count <= 20:
+        return []
+    # Class codes fill their range and recur. Measurements leave gaps, and thin out to values that
+    # occur only once: many of them in a small table, and those in the tails in a large one.
+    filled, singles = count / float(values[-1] - values[0] + 1), sizes.count(1) / count
+    scattered = (filled < 0.75 and singles > 1 / 3) or (
+        count > 200 and filled < 0.95 and singles > 0.05
+    )
+    if not (scattered or (filled < 1 and count > rows / 2)):
         return []
     finding = (
         f"The labels of {name} take {count:,} values from {classes[0]} to {classes[-1]} in "

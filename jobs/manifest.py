@@ -7,6 +7,7 @@ import xxhash
 
 from shardscore.jobs.spec import JobSpec
 from shardscore.storage.schema import Label, Labels, Layout, StoredArray
+from shardscore.workers.models.own.usage import Reading
 
 
 def model_path(content: bytes) -> str:
@@ -44,6 +45,8 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     """How the training set was read. The test set is held to it."""
     classes: Labels
     """Empty if there are none, or if only the `prepare` step can find them."""
+    reading: Reading | None = None
+    """For scores that were made elsewhere."""
     training: Rows | None = None
     validation: Rows | None = None
     dropped_rows: int = 0
@@ -106,6 +109,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """The fields of the `Request` with which the test set was opened."""
     shard_rows: int
     """The most rows in a shard."""
+    shard_bytes: int | None = None
+    """The size past which a shard ends with fewer."""
     expected_rows: int = 0
     """The test set has at least so many."""
     workers: int = 1
@@ -142,6 +147,8 @@ class TestFacts(msgspec.Struct, frozen=True, kw_only=True):
     id_schema: bytes
     columns: list[str]
     """The columns that every result has."""
+    positive: int | None = None
+    """Of two classes, the index of the positive one."""
     features_hash: str = ""
     labels_hash: str = ""
     """Both depend on the rows and their order, but not on file formats or shard sizes."""

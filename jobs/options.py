@@ -84,7 +84,9 @@ def _plain(name: str, value: Any) -> Any:
         return "yes" if value else "no"
     if name == "image_size" and isinstance(value, int | list | tuple):
         return "x".join(map(str, (value, value) if isinstance(value, int) else value))
-    is_column = name in ("label", "group", "prediction") and not isinstance(value, list)
+    if name == "input_scale" and (ratio := re.fullmatch(r"(\d+)/([1-9]\d*\.?\d*)", str(value))):
+        return float(ratio[1]) / float(ratio[2])
+    is_column = name in ("label", "group", "prediction", "positive") and not isinstance(value, list)
     return str(value) if is_column else _with_leading_zero(value)
 
 
@@ -100,6 +102,11 @@ def clean_options(given: Mapping[str, Any]) -> Options:
             continue
         try:
             options[name] = msgspec.convert(_plain(name, value), _FIELDS[name].type, strict=False)
+            msgspec.json.encode(options[name])
+        except UnicodeError:
+            raise InputError(
+                f"{flag(name)} is not UTF-8 ({value!a}), so no report can hold it. Rename it."
+            ) from None
         except msgspec.ValidationError as error:
             rule, value = str(error).partition(" - at ")[0].replace("`", ""), _SHORT.repr(value)
             about = _FIELDS[name].type.__metadata__[-1].description.partition(" [")[0]

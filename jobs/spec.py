@@ -36,6 +36,10 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         str | None, _about("Training labels kept in a file of their own.", "FILE")
     ] = None
     test_labels: Annotated[str | None, _about("Test labels, likewise.", "FILE")] = None
+    join: Annotated[
+        str | None,
+        _about("Match a file of labels to the rows by COLUMN, OURS=THEIRS or order.", "KEY"),
+    ] = None
     label: Annotated[
         str | None, _about("The label column, by name or position. [default: label]", "COLUMN")
     ] = None
@@ -51,7 +55,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ] = None
     accept: Annotated[
         tuple[str, ...],
-        _about("Go on despite many-classes, unseen-labels, shape, or a doubted column.", "DOUBTS"),
+        _about("Go on despite a doubt, by the name or column that its message gives.", "DOUBTS"),
     ] = ()
     image_size: Annotated[
         Annotated[str, Meta(pattern=r"^[1-9]\d{0,4}x[1-9]\d{0,4}$")] | None,
@@ -83,7 +87,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         str | None, _about("A model, in those forms, whose outputs become the features.", "MODEL")
     ] = None
     input_scale: Annotated[
-        Number | None, _about("Multiply what a model or encoder gets by this.", "X")
+        Number | None, _about("Multiply what a model or encoder gets by this, such as 1/255.", "X")
     ] = None
     input_mean: Annotated[
         tuple[Number, ...], _about("Then subtract this, or one value for each channel.", "X")
@@ -93,8 +97,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         str | None, _about("The output to use, if a model has several.", "NAME")
     ] = None
     model_scores: Annotated[
-        Literal["logits", "probabilities"] | None,
-        _about("What a model's outputs are. [default: found by a trial]"),
+        Literal["logits", "probabilities", "confidence"] | None,
+        _about("What the scores are. confidence is for evaluate. [default: as they show]"),
     ] = None
     classes: Annotated[
         tuple[str, ...], _about("The names of a model's outputs, or a file of them.", "NAMES")
@@ -140,7 +144,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         _about("2 to 100, or loo: predict each training row from the other folds.", "N|loo"),
     ] = None
     group: Annotated[
-        str | None, _about("Keep the rows with one value of this column in one fold.", "COLUMN")
+        str | None,
+        _about("Hold out rows with one value of this column together, or none.", "COLUMN"),
     ] = None
     tune: Annotated[
         bool, _about("Choose among the listed k, weights, metrics and scalings, by folds.")
@@ -177,6 +182,9 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     slice: Annotated[
         tuple[str, ...], _about("Report accuracy for each value of these columns.", "COLUMNS")
     ] = ()
+    positive: Annotated[
+        str | None, _about("Of two classes, the one that curves and precision are for.", "CLASS")
+    ] = None
     min_accuracy: Annotated[
         Fraction | None, _about("Gate: exit 3 under this accuracy, such as 0.95.", "FRACTION")
     ] = None
@@ -224,6 +232,15 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return self.test is None
 
     @property
+    def holds_out_rows(self) -> bool:
+        """Whether some training rows are judged by a model of the others."""
+        return bool(self.folds or self.tune or self.validation_rows)
+
+    @property
+    def group_column(self) -> str | None:
+        return None if self.group == "none" else self.group
+
+    @property
     def fold_count(self) -> int:
         """0 if there are no folds, or if each row or group is a fold of its own."""
         return 0 if self.folds == "loo" else self.folds or (5 if self.tune else 0)
@@ -255,6 +272,8 @@ def check_spec(spec: JobSpec) -> None:
     for name in ("max_drop", "max_drift"):
         if getattr(spec, name) != getattr(JobSpec(), name) and spec.baseline is None:
             raise InputError(f"{flag(name)} needs a job to compare with. Give --baseline.")
+    if spec.join and not (spec.train_labels or spec.test_labels):
+        raise InputError("--join is for a file of labels. Give --test-labels, or drop --join.")
     if spec.in_place and spec.test_rows:
         raise InputError("--test-rows takes a sample, which --in-place cannot. Drop one of them.")
     try:

@@ -1,6 +1,6 @@
-"""Reading what store format 1 holds. Records are upgraded in memory, and nothing is written.
+"""Reading what store formats 1 and 2 hold. Records are upgraded in memory, and nothing is written.
 
-No other module knows that there was a format 1.
+No other module knows that there were such formats.
 """
 
 from contextlib import suppress
@@ -19,7 +19,33 @@ if TYPE_CHECKING:
 Fields = dict[str, Any]
 
 
-def plan(manifest: Fields) -> Fields:
+def plan(fields: Fields) -> Fields:
+    fields = fields if "setup" in fields else _plan_of_format_1(fields)
+    return fields | {"setup": setup(fields["setup"])}
+
+
+def setup(fields: Fields) -> Fields:
+    """How a model's or a file's scores are read stood among the model's details."""
+    model, kind = fields["model"], fields["spec"]["model"]
+    details = model.get("details", {})
+    if "class_names" in details:
+        hints = {"classes": details["class_names"], "labels": {"type": "int64", "values": []}}
+        model = model | {"details": details | {"hints": hints}}
+    elif kind in ("own", "given"):
+        scale = details.get("scores", "none")
+        if kind == "own":
+            scale = (
+                "probabilities" if details["own_model"]["trial"]["are_probabilities"] else "logits"
+            )
+        places = details.get("output_of_class", [])
+        evidence = "--classes" if fields["spec"]["classes"] else "an earlier release"
+        model = model | {
+            "reading": {"scale": scale, "output_of_class": places, "evidence": evidence}
+        }
+    return fields | {"model": model}
+
+
+def _plan_of_format_1(manifest: Fields) -> Fields:
     """One manifest held both the plan and the account of the input."""
     model, test = dict(manifest["model"]), manifest["test"]
     if weights := model.pop("weights_path"):
@@ -39,7 +65,9 @@ def plan(manifest: Fields) -> Fields:
 
 
 def outcome(job: "Job", fields: Fields) -> Fields:
-    """The headline figures stood only in the report."""
+    """In format 1, the headline figures stood only in the report."""
+    if "accuracy" in fields:
+        return fields
     with suppress(FileNotFoundError, msgspec.DecodeError):
         report = msgspec.json.decode(job.store.read(job.path("report.json")))
         gate = report["gate"]

@@ -1,5 +1,7 @@
 """The errors that shardscore raises on purpose. Each message names the cause and the remedy."""
 
+from typing import Any
+
 
 class ShardscoreError(Exception):
     """The root of every error below."""
@@ -41,3 +43,5 @@ class JobInputError(JobFailedError, InputError):
     """The job failed on input that was found to be bad only after it had begun."""
 
     exit_code = 2
+    result: Any = None
+    """The job's `Result`, if it has its outputs."""

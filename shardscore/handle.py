@@ -33,10 +33,11 @@ def open_broker(url: str | None, store: Store) -> "Broker":
 
 
 def delivered(job: Job, out: Location) -> Result:
-    """The job's result, also saved in `out` if that is given."""
+    """The job's result, also saved in `out` if that is given. One that is in doubt then raises."""
     result = Result(job)
     if out is not None:
         result.save(out)
+    result.raise_if_in_doubt()
     return result
 
 

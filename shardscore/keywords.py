@@ -23,6 +23,7 @@ class HasJobId(Protocol):
 class JobOptions(TypedDict, total=False):
     train_labels: Data
     test_labels: Data
+    join: str | None
     label: str | int | None
     id: Columns | None
     features: Columns | None
@@ -38,11 +39,11 @@ class JobOptions(TypedDict, total=False):
     model: Literal["knn", "softmax"] | None
     model_from: File | HasJobId | None
     encoder: File | None
-    input_scale: float | None
+    input_scale: float | str | None
     input_mean: float | Sequence[float] | None
     input_std: float | Sequence[float] | None
     model_output: str | None
-    model_scores: Literal["logits", "probabilities"] | None
+    model_scores: Literal["logits", "probabilities", "confidence"] | None
     classes: File | Sequence[str | int] | None
     prediction: str | None
     scores: Columns | None
@@ -78,6 +79,7 @@ class JobOptions(TypedDict, total=False):
     neighbours: bool | None
     top_n: int | Sequence[int] | None
     slice: Columns | None
+    positive: str | float | None
     min_accuracy: float | None
     require: str | Sequence[str] | None
     baseline: str | HasJobId | None

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from shardscore.errors import InputError
+from shardscore.errors import InputError, JobInputError
 from shardscore.jobs.job import NEIGHBOURS, PREDICTIONS, REJECTED, Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.reports.schema import Report, report_of
@@ -31,8 +31,15 @@ class Result:
 
     @property
     def passed(self) -> bool:
-        """False if a quality gate failed."""
-        return self.report["gate"] is None or self.report["gate"]["passed"]
+        """False if a quality gate failed, or if the classes of the scores are in doubt."""
+        gate = self.report["gate"]
+        return (gate is None or gate["passed"]) and not self.report.get("doubt")
+
+    def raise_if_in_doubt(self) -> None:
+        if doubt := self.report.get("doubt"):
+            error = JobInputError(f"Job {self.job_id} is in doubt. {doubt['message']}")
+            error.result = self
+            raise error
 
     @property
     def folder(self) -> str:

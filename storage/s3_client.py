@@ -1,6 +1,8 @@
 """Requests to S3: finding credentials, riding out outages, and explaining refusals."""
 
+import base64
 import functools
+import hashlib
 import logging
 import os
 from collections.abc import Callable
@@ -33,7 +35,8 @@ NO_ANSWER = (
     exceptions.IncompleteReadError,
 )
 _RETRY_STATUSES = {408, 429, 500, 502, 503, 504}
-_RETRY_CODES = {"ConditionalRequestConflict", "OperationAborted", "RequestTimeout"}
+CONFLICT = "ConditionalRequestConflict"
+_RETRY_CODES = {CONFLICT, "OperationAborted", "RequestTimeout"}
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,7 @@ class S3Client:
         # An Expect header would cost every write a second round trip.
         session.unregister("before-call.s3", handlers.add_expect_header)  # type: ignore[arg-type]
         session.register("before-parse.s3", self._note_answer)
+        session.register("before-call.s3.DeleteObjects", _add_content_md5)
         self.has_answered = False
         has_endpoint = os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL")
         self.api: Any = session.create_client(
@@ -75,6 +79,13 @@ class S3Client:
 
     def _note_answer(self, **_: object) -> None:
         self.has_answered = True
+
+
+def _add_content_md5(**event: Any) -> None:
+    """Many servers demand this for a batch of deletes. botocore sends only a newer checksum."""
+    params = event["params"]
+    digest = hashlib.md5(params["body"], usedforsecurity=False).digest()
+    params["headers"]["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 @functools.cache
@@ -122,6 +133,8 @@ def request(what: str, send: Callable[[Any], Answer]) -> Answer:
 def _is_outage(error: BaseException) -> bool:
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if error.operation_name == "CompleteMultipartUpload" and _code(error) == CONFLICT:
+            return False  # That upload can never be completed, so its writer starts another.
         return status in _RETRY_STATUSES or _code(error) in _RETRY_CODES
     return isinstance(error, NO_ANSWER)
 

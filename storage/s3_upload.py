@@ -6,8 +6,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from tenacity import retry, retry_if_exception, stop_after_attempt
+
 from shardscore.errors import StoreError
-from shardscore.storage.s3_client import NO_ANSWER, RefusedError, request
+from shardscore.storage.s3_client import CONFLICT, NO_ANSWER, RefusedError, request
 
 PART_BYTES = 2**24
 _MOST_PARTS = 10_000  # S3's limit.
@@ -56,6 +58,11 @@ class Upload:
             raise
         return True
 
+    @retry(
+        retry=retry_if_exception(lambda error: getattr(error, "code", None) == CONFLICT),
+        stop=stop_after_attempt(5),
+        reraise=True,
+    )
     def _send_parts(self, content: memoryview) -> None:
         started = self._request(
             lambda s3: s3.create_multipart_upload(**self._target, Metadata=self._token)

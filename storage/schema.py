@@ -5,6 +5,19 @@ import msgspec
 Label = bool | int | float | str
 
 
+class Join(msgspec.Struct, frozen=True):
+    """How a file of labels is matched to the rows. Each pair names our column, then the file's."""
+
+    key: tuple[str, str] | None = None
+    """None to match them in order."""
+    witnesses: list[tuple[str, str]] = []
+    """Columns that would show the order to be wrong."""
+
+    @property
+    def columns(self) -> list[str]:
+        return [ours for ours, _ in ([self.key] if self.key else self.witnesses)]
+
+
 class Layout(msgspec.Struct, frozen=True, kw_only=True):
     """How a data set's columns were read."""
 
@@ -17,6 +30,9 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     label_names: list[str] = []
     """The names that the file gave to its label codes 0, 1, ..."""
     ids: list[str] = []
+    unused_ids: list[str] = []
+    """Columns that are named as ids, but are left out of the outputs. Batches hold them too."""
+    join: Join | None = None
     slices: list[str] = []
     predictions: list[str] = []
     """The column that `--prediction` names, if any."""

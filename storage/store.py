@@ -12,7 +12,7 @@ import msgspec
 
 from shardscore.errors import DamagedFileError, NewerFormatError, StoreError
 
-FORMAT = 2
+FORMAT = 3
 
 Location = str | os.PathLike[str] | None
 Content = bytes | memoryview | Callable[[BinaryIO], object]

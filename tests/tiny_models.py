@@ -41,7 +41,7 @@ def onnx_identity(path, shape, element=TensorProto.FLOAT):
 
 def keras_cnn(side=8, classes=3):
     """Untrained, with weights large enough for its classes to differ."""
-    from shardscore.workers.compute.tensorflow_runtime import tf
+    import tensorflow as tf
 
     layers = tf.keras.layers
     model = tf.keras.Sequential(

@@ -5,7 +5,8 @@ import socket
 from collections.abc import Collection
 from typing import NamedTuple
 
-from shardscore.jobs.evaluate.requirements import check_requirements
+from shardscore.errors import InputError
+from shardscore.jobs.evaluate.positive import check_gates
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.base import LostProductError
@@ -51,7 +52,7 @@ class Runner:
                     kind.encode(job, step.shard, self.host)
                 case Action.PREPARE:
                     setup = kind.prepare(job, job.plan.setup, self.host)
-                    check_requirements(setup.spec, setup.model.classes.values)
+                    check_gates(setup)
                     write_record(job.store, job.product(step), setup)
                 case Action.FIT:
                     kind.fit(job, step.shard, self.host)
@@ -66,4 +67,7 @@ class Runner:
                     reduce(job)
         except LostProductError as lost:
             job.store.delete(lost.path)
+        except InputError:
+            self.host.forget(job)  # The user may mend their model, and resume the job.
+            raise
         return Done()

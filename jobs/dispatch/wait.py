@@ -32,7 +32,7 @@ def wait(
         if timeout_seconds is not None and waited > timeout_seconds:
             raise TimeoutError(f"Job {job.id} is still unfinished after {timeout_seconds:g} s.")
         time.sleep(min(0.2, max(0.005, waited / 50)))
-    job.require_success(outcome)
+    job.require_outputs(outcome)
 
 
 class _Waiter:
@@ -69,14 +69,14 @@ class _Waiter:
     def _check(self) -> Outcome | None:
         """Look for an ending that nobody has been able to record, or else for a cause of delay."""
         broker = self._broker
+        if self._mend:
+            self._mend()
         job = self._job = current(self._job)
         if job.owner() is None:
             Job.find(job.store, job.id)  # Raises if it has been removed.
         if outcome := job.ending() or unsaved_failure(broker, job):
             return outcome
-        if self._mend:
-            self._mend()
-        elif job.is_active():
+        if not self._mend and job.is_active():
             reconcile(broker, [job])
             self._tell_user(why_waiting(broker, job) if self.waited() > _QUIET_SECONDS else None)
         return None

@@ -9,11 +9,11 @@ import xxhash
 from shardscore.array_type import Array
 from shardscore.errors import DamagedFileError
 from shardscore.jobs.encoding.feature_store import TRIAL_RECORD, FeatureStore
-from shardscore.jobs.encoding.row_keys import as_strings, row_keys
+from shardscore.jobs.encoding.row_keys import as_strings
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.own_model import OwnModel
 from shardscore.jobs.kinds.own_record import OwnRecord
-from shardscore.storage.readers.source import check_width
+from shardscore.storage.readers.source import check_width, checked
 from shardscore.storage.records import encode_record, read_record
 from shardscore.workers.models.own.predictors import Encoder
 from shardscore.workers.models.prediction import Prediction, Predictor
@@ -22,16 +22,18 @@ KEY_COLUMN = "input_key"
 """The column of a shard's result by which a test row's features are found again."""
 
 
-def features_folder(job: Job, record: OwnRecord, version: str | None) -> str:
+def _folder(job: Job, record: OwnRecord, version: str | None, *more: object) -> str:
     """Named for all that decides the features. Python code without a version may have changed."""
     lifetime = job.id if record.form == "python" and version is None else version
-    content = msgspec.json.encode([record.identity, lifetime, record.setup])
+    content = msgspec.json.encode([record.identity, lifetime, record.setup, *more])
     return f"features/{xxhash.xxh3_128_hexdigest(content)}"
 
 
 def stored_features(job: Job, record: OwnRecord, *, pins: bool = True) -> FeatureStore:
-    assert record.trial
-    return FeatureStore(job, features_folder(job, record, record.trial.version), pins=pins)
+    """A Python model's are also kept apart by its outputs, in case its version was not changed."""
+    trial = record.trial
+    assert trial
+    return FeatureStore(job, _folder(job, record, trial.version, *trial.signature), pins=pins)
 
 
 def try_once(own: OwnModel) -> OwnRecord:
@@ -39,16 +41,17 @@ def try_once(own: OwnModel) -> OwnRecord:
     if own.record.trial:
         return own.record
     job, untried = own.job, own.record
-    path = f"{features_folder(job, untried, own.loaded().version)}/{TRIAL_RECORD}"
+    path = f"{_folder(job, untried, own.loaded().version)}/{TRIAL_RECORD}"
     job.pin(path)
     with suppress(DamagedFileError):
-        if earlier := read_record(job.store, path, OwnRecord):
+        earlier = read_record(job.store, path, OwnRecord)
+        if earlier and earlier.keys_by_type == untried.keys_by_type:
             job.pin(earlier.sample)
             own.record = msgspec.structs.replace(
                 untried, sample=earlier.sample, trial=earlier.trial
             )
-            own.sample()  # This checks that its rows are still there.
-            return own.record
+            if own.is_as_tried():
+                return own.record
     own.record = untried
     own.run_trial(classifies=False)
     assert own.record.trial
@@ -61,7 +64,7 @@ def encode(own: OwnModel, stored: FeatureStore, rows: Array) -> Prediction:
     """The columns `features` and KEY_COLUMN. New features are stored, and equal rows share one."""
     trial = own.record.trial
     assert trial
-    keys, features = row_keys(rows), np.zeros((len(rows), trial.width), trial.dtype)
+    keys, features = own.keys(rows), np.zeros((len(rows), trial.width), trial.dtype)
     columns = {"features": features, KEY_COLUMN: keys}
     missing = np.flatnonzero(~stored.read(keys, features))
     if len(missing) == 0:
@@ -71,7 +74,9 @@ def encode(own: OwnModel, stored: FeatureStore, rows: Array) -> Prediction:
     )
     new = np.sort(missing[firsts])
     made = Encoder(own.tried()).predict(rows if len(new) == len(rows) else rows[new], new)
-    features[new] = made.columns["features"]
+    features[new] = checked(
+        made.columns["features"], lambda _: "the encoder's output", made.rejected
+    )
     originals = missing[firsts][copy_of]
     features[missing] = features[originals]
     reasons = {int(new[at]): reason for at, reason in made.rejected.items()}

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Host, Kind, Loaded, Prepared, RowCost
-from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
+from shardscore.jobs.kinds.host import Host
+from shardscore.jobs.kinds.own_record import OwnRecord, describe_model
 from shardscore.jobs.manifest import Setup
 
 if TYPE_CHECKING:
@@ -54,8 +55,6 @@ class BehindEncoder:
         return self._kind.report(job) | {"encoder": OwnRecord.of(job.model).report()}
 
     def describe(self, report: dict[str, Any]) -> list[str]:
-        encoder = report["encoder"]
-        return [
-            *self._kind.describe(report),
-            f"{encoder['outputs']:,} features from {encoder['name']}",
-        ]
+        name, *notes = describe_model(report["encoder"])
+        features = f"{report['encoder']['outputs']:,} features from {name}"
+        return [*self._kind.describe(report), features, *notes]

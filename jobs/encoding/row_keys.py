@@ -11,10 +11,11 @@ from shardscore.array_type import Array
 KEY_BYTES = 16
 
 
-def row_keys(rows: Array) -> Array:
-    """(rows, KEY_BYTES) uint8. Equal rows get equal keys, in whatever type a reader gave them."""
+def row_keys(rows: Array, salt: str | None = None) -> Array:
+    """(rows, KEY_BYTES) uint8. With one `salt`, equal rows get equal keys in any type."""
+    seed = xxhash.xxh3_64_intdigest(salt.encode()) if salt else 0
     contents = _texts(rows) if rows.dtype == object else _numbers(rows)
-    digests = b"".join(map(xxhash.xxh3_128_digest, contents))
+    digests = b"".join(xxhash.xxh3_128_digest(content, seed) for content in contents)
     return np.frombuffer(digests, np.uint8).reshape(len(rows), KEY_BYTES)
 
 

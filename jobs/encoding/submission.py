@@ -16,7 +16,7 @@ import pyarrow as pa
 from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.jobs.encoding.encoder import stored_features, try_once
-from shardscore.jobs.encoding.row_keys import KEY_BYTES, row_keys
+from shardscore.jobs.encoding.row_keys import KEY_BYTES
 from shardscore.jobs.encoding.training import SHARD_FOLDER, training_shard_path
 from shardscore.jobs.kinds.base import Kind, Prepared
 from shardscore.jobs.kinds.own_model import OwnModel
@@ -42,7 +42,8 @@ def submit_with_encoder(kind: Kind, submission: Submission) -> Prepared:
         )
     if submission.earlier:
         own = OwnModel(job, OwnRecord.of(submission.earlier.model), host)
-        own.forget_python()
+        if own.may_load:
+            own.require_as_tried()
     else:
         own = OwnModel.store(job, str(submission.spec.encoder), host)
     keyed = _KeyedSubmission(submission, own)
@@ -97,20 +98,24 @@ class _KeyedSubmission(Submission):
     def _keys(self, source: Source) -> Iterator[Batch]:
         ask(source.doubts)  # They may be why the trial would fail.
         own, stored = self._own, None
-        own.set_up(self.spec, source.layout)
-        own.store_sample(source)
+        own.set_up(self.spec, source)
         if own.may_load:
             try_once(own)
             stored = stored_features(self.job, own.record)
-        waiting, numbers, first_row = [], [], 0
+        waiting: list[Array] = []
+        numbers: list[Array] = []
+        first_row = size = 0
         for batch in source.batches():
-            keys = row_keys(batch.features)
+            if waiting and waiting[0].dtype != batch.features.dtype:  # Joined, keys would change.
+                self._write_shards(np.concatenate(waiting), np.concatenate(numbers), size)
+                waiting, numbers = [], []
+            keys = own.keys(batch.features)
             skipped = stored.read(keys) if stored else np.zeros(len(keys), np.bool_)
             skipped[list(batch.problems)] = True
             waiting.append(batch.features[~skipped])
             numbers.append(first_row + np.flatnonzero(~skipped))
             first_row += len(keys)
-            size = self._shard_rows(batch.features[:1].nbytes)
+            size = self._shard_rows(batch.row_bytes)
             if sum(map(len, numbers)) >= size:
                 rows, row_numbers = np.concatenate(waiting), np.concatenate(numbers)
                 whole = len(rows) - len(rows) % size
@@ -120,9 +125,9 @@ class _KeyedSubmission(Submission):
             yield replace(batch, features=keys)
         self._write_shards(np.concatenate(waiting), np.concatenate(numbers), size)
 
-    def _shard_rows(self, row_bytes: int) -> int:
+    def _shard_rows(self, row_bytes: float) -> int:
         by_time = _SHARD_SECONDS / max(self._own.record.row_cost().seconds, 1e-9)
-        rows = min(int(by_time), _SHARD_BYTES // max(1, row_bytes), _MOST_SHARD_ROWS)
+        rows = min(int(by_time), int(_SHARD_BYTES / max(1, row_bytes)), _MOST_SHARD_ROWS)
         return self.spec.shard_rows or max(_LEAST_SHARD_ROWS, rows)
 
     def _write_shards(self, rows: Array, numbers: Array, size: int) -> None:

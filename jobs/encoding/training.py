@@ -9,9 +9,10 @@ from shardscore.array_type import Array
 from shardscore.errors import DamagedFileError, InputError
 from shardscore.jobs.encoding.encoder import encode, stored_features, try_once
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Host
+from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.own_model import OwnModel
 from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.kinds.stored import row_numbers
 from shardscore.jobs.manifest import Model, Rows
 from shardscore.jobs.step import Action, Step
 from shardscore.storage.arrays import map_array, store_array
@@ -68,19 +69,20 @@ def with_features(job: Job, host: Host) -> Model:
 
 
 def _tried_encoder(job: Job, host: Host) -> OwnModel:
+    """If the submitter could not try it, the first worker's trial holds for all of them."""
     own = OwnModel(job, OwnRecord.of(job.plan.setup.model), host)
-    own.record = own.kept("record after its trial", lambda: try_once(own))
+    if own.record.trial is None:
+        path = job.work_path("encoder.json")
+        if not job.store.exists(path):
+            write_record(job.store, path, try_once(own))
+        own.record = read_record(job.store, path, OwnRecord) or own.record
     return own
-
-
-def _row_numbers(job: Job, rows: Rows) -> Array:
-    return map_array(job.store, rows.positions) if rows.positions else np.arange(rows.count)
 
 
 def _rows_in_use(job: Job, model: Model) -> Array:
     """A mask over the training input that ends in False, since a sample leaves rows out."""
     sets = [rows for rows in (model.training, model.validation) if rows]
-    numbers = np.concatenate([_row_numbers(job, rows) for rows in sets])
+    numbers = np.concatenate([row_numbers(job, rows) for rows in sets])
     is_used = np.zeros(numbers.max() + 2, np.bool_)
     is_used[numbers] = True
     return is_used
@@ -107,7 +109,7 @@ class _Gatherer:
 
     def gather(self, keyed: Rows) -> Rows:
         job, spec = self._job, self._job.plan.setup.spec
-        keys, numbers = map_array(job.store, keyed.features), _row_numbers(job, keyed)
+        keys, numbers = map_array(job.store, keyed.features), row_numbers(job, keyed)
         kept = ~np.isin(numbers, self._rejected)
         if "cosine" in spec.metrics and "none" in spec.scalings and kept.any():
             zeros, start, places = [], 0, np.flatnonzero(kept)

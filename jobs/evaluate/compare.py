@@ -10,14 +10,14 @@ from shardscore.jobs.evaluate import statistics
 from shardscore.jobs.evaluate.pairing import Verdicts, pair_rows
 from shardscore.jobs.labels import match_classes
 from shardscore.jobs.results.facts import Results
+from shardscore.storage.columns import to_arrow
 
-_FLIPS_SHOWN = 1000
 _TEST_KEYS = ("test", "difference", "interval", "p_value")
 
 
 def compare(a: Results, b: Results) -> dict[str, Any]:
     """How job B differs from job A. Both must have all their results."""
-    return _comparison(Verdicts.of(a), Verdicts.of(b))
+    return _comparison(Verdicts(a), Verdicts(b))
 
 
 def _comparison(a: Verdicts, b: Verdicts) -> dict[str, Any]:
@@ -32,32 +32,28 @@ def _comparison(a: Verdicts, b: Verdicts) -> dict[str, Any]:
     }
     if pairs is None:
         return comparison
-    right_a, right_b = a.right[pairs.in_a], b.right[pairs.in_b]
-    lost, gained = int((right_a & ~right_b).sum()), int((right_b & ~right_a).sum())
+    lost, gained = pairs.lost, pairs.gained
     drop, rise = statistics.mcnemar_drop(lost, gained), statistics.mcnemar_drop(gained, lost)
-    flips = np.flatnonzero(right_a != right_b)[:_FLIPS_SHOWN]
-    flips_in_a = np.arange(len(a.rows))[pairs.in_a][flips]
-    flips_in_b = np.arange(len(b.rows))[pairs.in_b][flips]
     return comparison | {
         "test": "McNemar's exact test",
-        "difference": (gained - lost) / len(right_a),
-        "interval": statistics.paired_interval(lost, gained, len(right_a)),
+        "difference": (gained - lost) / pairs.rows,
+        "interval": statistics.paired_interval(lost, gained, pairs.rows),
         "p_value": min(1.0, 2 * min(drop, rise)),
         "p_value_drop": drop,
-        "paired_rows": len(right_a),
-        "all_rows": None if len(right_a) == len(a.right) == len(b.right) else unpaired,
+        "paired_rows": pairs.rows,
+        "all_rows": None if pairs.rows == a.counts[1] == b.counts[1] else unpaired,
         "lost": lost,
         "gained": gained,
-        "flipped": _flipped(a, b, flips_in_a, flips_in_b),
+        "flipped": _flipped(a, b, pairs.flips),
     }
 
 
 def rank(jobs: Sequence[Results]) -> dict[str, Any]:
     """The jobs from best to worst, each tested against the best. Two are held at a time."""
-    entries = [(_about(Verdicts.of(results)), results) for results in jobs]
+    entries = [(_about(Verdicts(results)), results) for results in jobs]
     entries.sort(key=lambda entry: -entry[0]["accuracy"])
-    best = Verdicts.of(entries[0][1])
-    tests = [_against_best(best, Verdicts.of(results)) for _, results in entries[1:]]
+    best = Verdicts(entries[0][1])
+    tests = [_against_best(best, Verdicts(results)) for _, results in entries[1:]]
     corrected = statistics.holm([test["p_value"] for test in tests])
     for test, p_value in zip(tests, corrected, strict=True):
         test["p_value_holm"] = p_value
@@ -91,26 +87,33 @@ def _about(side: Verdicts) -> dict[str, Any]:
 def _unpaired_test(a: Verdicts, b: Verdicts) -> dict[str, Any]:
     return {
         "test": "Fisher's exact test",
-        "difference": float(b.right.mean() - a.right.mean()),
+        "difference": b.counts[0] / b.counts[1] - a.counts[0] / a.counts[1],
         "interval": statistics.unpaired_interval(*a.counts, *b.counts),
         "p_value": statistics.fisher_two_sided(*a.counts, *b.counts),
         "p_value_drop": statistics.fisher_drop(*a.counts, *b.counts),
     }
 
 
-def _flipped(a: Verdicts, b: Verdicts, in_a: Array, in_b: Array) -> list[dict[str, Any]]:
+def _flipped(a: Verdicts, b: Verdicts, flips: Array) -> list[dict[str, Any]]:
     names_a, names_b = ([*side.results.classes, None] for side in (a, b))
+    ids: list[str] = []
+    for table, verdicts in b if b.ids.names else ():
+        if len(ids) == len(flips):
+            break
+        wanted = table.filter(to_arrow(np.isin(verdicts["row"], flips["row"][:, 1])))
+        columns = (b.id_values(wanted, name) for name in b.ids.names)
+        ids += [", ".join(map(str, cells)) for cells in zip(*columns, strict=True)]
     return [
         {
-            "row_a": int(a.rows[i]),
-            "row_b": int(b.rows[j]),
-            "id": ", ".join(str(column[j]) for column in b.ids.values()) or None,
-            "label": names_b[b.truth[j]],
-            "prediction_a": names_a[a.predictions[i]],
-            "prediction_b": names_b[b.predictions[j]],
-            "change": "gained" if b.right[j] else "lost",
+            "row_a": row_a,
+            "row_b": row_b,
+            "id": ids[at] if ids else None,
+            "label": names_b[truth],
+            "prediction_a": names_a[before],
+            "prediction_b": names_b[after],
+            "change": "gained" if after == truth >= 0 else "lost",
         }
-        for i, j in zip(in_a.tolist(), in_b.tolist(), strict=True)
+        for at, ((_, row_a, _, before), (_, row_b, truth, after)) in enumerate(flips.tolist())
     ]
 
 
@@ -134,6 +137,6 @@ def _per_class(a: Verdicts, b: Verdicts) -> list[dict[str, Any]]:
 
 def _recalls(side: Verdicts, places: list[int], size: int) -> list[float | None]:
     """`places` says where each of the job's classes goes in a list of this size."""
-    truth = np.array([*places, size], np.int32)[side.truth]
-    right, rows = (np.bincount(part, minlength=size)[:size] for part in (truth[side.right], truth))
+    by_class = side.right_of_class, side.rows_of_class
+    right, rows = (np.bincount(places, counts[:-1], size) for counts in by_class)
     return list(map(statistics.ratio, right.tolist(), rows.tolist()))

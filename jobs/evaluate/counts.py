@@ -38,6 +38,8 @@ class Counts(msgspec.Struct):
     reasons: dict[str, int] = {}
     pairs: dict[int, int] = {}
     """(true class + 1) * the model's classes + predicted class, so no label counts as 0."""
+    score_pairs: dict[int, int] = {}
+    """The same for the highest score, where a prediction that was given stands in its place."""
     lists: dict[str, list[int]] = {}
     slices: list[dict[str, list[int]]] = []
     """For each slice column, each value's [rows, labelled, correct]. No value is ''."""
@@ -45,16 +47,21 @@ class Counts(msgspec.Struct):
 
     def renumber(self, places: dict[int, int], known: int) -> None:
         """Give true classes new numbers. `known` is the number of the model's classes."""
-        pairs = Counter[int]()
-        for key, rows in self.pairs.items():
-            true = key // known - 1
-            pairs[(places.get(true, true) + 1) * known + key % known] += rows
-        self.pairs = dict(pairs)
+
+        def renumbered(old: dict[int, int]) -> dict[int, int]:
+            pairs = Counter[int]()
+            for key, rows in old.items():
+                true = key // known - 1
+                pairs[(places.get(true, true) + 1) * known + key % known] += rows
+            return dict(pairs)
+
+        self.pairs = renumbered(self.pairs)
+        self.score_pairs = renumbered(self.score_pairs)
         for mistake in self.mistakes:
             mistake.truth = places.get(mistake.truth, mistake.truth)
 
     def add(self, other: "Counts") -> None:
-        for name in ("totals", "reasons", "pairs"):
+        for name in ("totals", "reasons", "pairs", "score_pairs"):
             ours = getattr(self, name)
             for key, count in getattr(other, name).items():
                 ours[key] = ours.get(key, 0) + count
@@ -93,13 +100,17 @@ def count_scores(job: Job, shard: int, table: pa.Table, truth: Array, scores: Sc
     others = (_count(scores[f"prediction_{at}"] == truth) for at in range(1, variants))
     lists = {"variant_correct": [totals["correct"], *others]}
     if "confidence" in scores:
-        totals["loss"], bins = _loss_and_bins(truth, scores)
+        loss, bins = _loss_and_bins(truth, scores)
+        totals |= {"loss": loss} if "label_probability" in scores else {}
         lists["bin_rows"], lists["bin_correct"], lists["bin_confidence"] = bins.T.tolist()
+    if "label_rank" in scores:
         lists["top_n"] = [_count(scores["label_rank"] < n) for n in job.spec.top_n]
     columns = (table[slice_column(at)] for at in range(len(job.plan.test_layout.slices)))
+    top_scored = scores.get("top_scored", predicted)
     return Counts(
         totals=totals,
         pairs=_count_pairs(truth, predicted, known),
+        score_pairs={} if top_scored is predicted else _count_pairs(truth, top_scored, known),
         lists=lists,
         slices=[_count_slice(column, labelled, right) for column in columns],
         mistakes=_mistakes(job, shard, table, truth, scores, np.flatnonzero(labelled & ~right)),
@@ -113,7 +124,7 @@ def _count(mask: Array) -> int:
 def _loss_and_bins(truth: Array, scores: Scores) -> tuple[int, Array]:
     from shardscore.jobs.evaluate.count_kernel import bin_confidences
 
-    logs = np.maximum(scores["label_probability"], LEAST_PROBABILITY)
+    logs = np.maximum(scores.get("label_probability", scores["confidence"]), LEAST_PROBABILITY)
     np.log(logs, out=logs)  # NumPy does several at once, and a kernel would not.
     bins = np.zeros((BINS, 3), np.int64)
     loss = bin_confidences(truth, scores["prediction_0"], scores["confidence"], logs, UNIT, bins)

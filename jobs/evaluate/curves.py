@@ -1,4 +1,4 @@
-"""ROC-AUC, average precision and their curves, for two classes of which the second is positive."""
+"""ROC-AUC, average precision and their curves."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,11 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.jobs.evaluate.ranking import Ranking, Steps
+from shardscore.jobs.manifest import TestFacts
 from shardscore.jobs.reports.schema import Curves
-from shardscore.jobs.results.shard_result import ShardResult, split_rejected
-from shardscore.storage.columns import to_numpy
+from shardscore.jobs.results.shard_result import ShardResult, positive_scores, split_rejected
 from shardscore.storage.schema import Label
 
-POSITIVE_PROBABILITY = "positive_probability"
 _CURVE_STEPS = 50
 
 
@@ -22,17 +21,16 @@ class Areas(NamedTuple):
     """Where the curves bend, to within 2% of either class."""
 
 
-def add_scores(ranking: Ranking, result: ShardResult) -> None:
+def add_scores(ranking: Ranking, result: ShardResult, facts: TestFacts) -> None:
     """Rank a result's scored rows that have a label, with the positive ones marked."""
-    if POSITIVE_PROBABILITY not in result.table.column_names:
-        return
-    if not result.summary.counts.totals.get("labelled"):
+    if facts.positive is None or not result.summary.counts.totals.get("labelled"):
         return
     scored = result._replace(table=split_rejected(result.table)[0])
-    scores, truth = to_numpy(scored.table[POSITIVE_PROBABILITY]), scored.true_classes()
-    if truth.min() < 0:
+    if (scores := positive_scores(scored.table, facts)) is None:
+        return
+    if (truth := scored.true_classes()).min() < 0:
         scores, truth = scores[truth >= 0], truth[truth >= 0]
-    ranking.add(scores, truth == 1)
+    ranking.add(scores, truth == facts.positive)
 
 
 def areas(ranking: Ranking, *, negatives_first: int = 0, positives_missed: int = 0) -> Areas:
@@ -70,11 +68,12 @@ def _crossings(counts: Array, before: int, levels: list[int]) -> set[int]:
     return {*places, *(place - 1 for place in places if place)}
 
 
-def curves(points: Steps, positive: Label) -> Curves:
+def curves(points: Steps, positive: Label, *, are_logits: bool) -> Curves:
+    thresholds = np.exp(-np.logaddexp(0, -points.values)) if are_logits else points.values
     false, true = points.unmarked, points.marked
     return {
         "positive": positive,
-        "threshold": points.values.tolist(),
+        "threshold": thresholds.tolist(),
         "false_positive_rate": (false / false[-1]).tolist(),
         "recall": (true / true[-1]).tolist(),
         "precision": (true / (true + false)).tolist(),

@@ -41,6 +41,8 @@ def judge(
             checks[-1]["baseline"] = spec.baseline
     if not checks:
         return None, None
+    if report["doubt"]:
+        checks.append(_failed("doubt", "The classes of the scores are in doubt."))
     passed = all(check["passed"] for check in checks)
     return {"passed": passed, "accuracy": measures.accuracy, "checks": checks}, drift
 

@@ -6,13 +6,14 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.jobs.evaluate.counts import BINS, UNIT, Counts
-from shardscore.jobs.evaluate.curves import POSITIVE_PROBABILITY, areas, curves
+from shardscore.jobs.evaluate.curves import areas, curves
 from shardscore.jobs.evaluate.ranking import Ranking
 from shardscore.jobs.evaluate.statistics import ratio, wilson
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.reports import schema
 from shardscore.jobs.results.facts import Results
 from shardscore.jobs.results.outputs import variant_columns
+from shardscore.jobs.results.shard_result import MARGIN
 from shardscore.jobs.spec import JobSpec
 from shardscore.storage.schema import Label
 
@@ -47,21 +48,24 @@ def metrics(results: Results, counts: Counts, ranking: Ranking) -> schema.Metric
     confused = sorted((c for c in judged if c.true != c.predicted), key=lambda cell: -cell.rows)
     present = per_class.support > 0
     recalls = per_class.correct[present] / per_class.support[present]
-    has_scores = "loss" in totals
+    facts = results.facts
+    positive = classes[facts.positive] if facts.positive is not None else None
     top_n = zip(job.spec.top_n, counts.lists.get("top_n", ()), strict=False)
-    is_binary = len(classes) == 2 and POSITIVE_PROBABILITY in results.facts.columns
-    ranked = areas(ranking) if is_binary and ranking.marked and ranking.unmarked else None
+    ranked = areas(ranking) if len(classes) == 2 and ranking.marked and ranking.unmarked else None
+    are_logits = MARGIN in facts.columns and "loss" in totals
     return {
         **_accuracy(correct, labelled),
         "labelled": labelled,
         "balanced_accuracy": ratio(float(recalls.sum()), len(recalls)),
-        "top_n": {str(n): ratio(hits, labelled) for n, hits in top_n} if has_scores else None,
-        "log_loss": ratio(totals["loss"] / UNIT, labelled) if has_scores else None,
+        "top_n": {str(n): ratio(hits, labelled) for n, hits in top_n} or None,
+        "log_loss": ratio(totals["loss"] / UNIT, labelled) if "loss" in totals else None,
         "roc_auc": ranked.roc_auc if ranked else None,
         "average_precision": ranked.average_precision if ranked else None,
-        "curves": curves(ranked.points, classes[1]) if ranked else None,
+        "positive": positive,
+        "curves": ranked
+        and curves(ranked.points, classes[facts.positive or 0], are_logits=are_logits),
         "averages": _averages(per_class, ratio(correct, labelled)),
-        "calibration": _calibration(counts) if has_scores else None,
+        "calibration": _calibration(counts) if "bin_rows" in counts.lists else None,
         "variants": _variants(job.spec, counts),
         "slices": {
             name: _slice_values(values)

@@ -1,11 +1,18 @@
-"""Finding the rows that two jobs share. Rows pair only where they can be shown to be the same."""
+"""Finding the rows that two jobs share. Rows pair only where they can be shown to be the same.
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+Each job's rows are dealt by their keys into a few temporary files, and paired a file at a time, so
+that memory does not grow with the jobs.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+import xxhash
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
@@ -14,80 +21,91 @@ from shardscore.jobs.labels import match_classes
 from shardscore.jobs.results.facts import Results
 from shardscore.jobs.results.shard_result import prediction_column
 from shardscore.jobs.shard import cast_ids, id_column
-from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
+from shardscore.storage.columns import single_chunk, to_arrow, to_numpy
+
+FLIPS_KEPT = 1000
+_ROWS_AT_ONCE = 2**19
+_VERDICT = np.dtype([("key", "u8"), ("row", "i8"), ("truth", "i4"), ("prediction", "i4")])
+"""`truth` is -1 for a row without a label, and `prediction` for one that was rejected."""
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+Keys = Callable[[pa.Table], Array]
 
 
-@dataclass(frozen=True)
 class Verdicts:
     """A job's labelled and rejected rows."""
 
-    results: Results
-    rows: Array
-    truth: Array
-    predictions: Array
-    """-1 for a rejected row."""
-    right: Array
-    ids: dict[str, pa.Array]
-
-    @classmethod
-    def of(cls, results: Results) -> "Verdicts":
-        job_id = results.job.id
+    def __init__(self, results: Results) -> None:
+        self.results, job_id = results, results.job.id
         if prediction_column(0) not in results.facts.columns:
             raise InputError(f"Job {job_id} has no predictions, so it cannot be compared.")
-        fields = pa.ipc.read_schema(pa.py_buffer(results.facts.id_schema))
-        id_parts: dict[str, list[pa.Array]] = {field.name: [] for field in fields}
-        class_type, parts = np.min_scalar_type(-1 - len(results.classes)), []
-        for result in results:
-            table, truth = result.table, results.true_classes(result).astype(class_type)
-            predictions = to_numpy(table[prediction_column(0)]).astype(class_type)
-            if "reason" in table.column_names:
-                predictions[to_numpy(table["reason"].is_valid())] = -1
-            judged = np.flatnonzero((truth >= 0) | (predictions < 0))
-            rows = to_numpy(table["row"])
-            rows = rows[judged].astype(np.min_scalar_type(-1 - int(rows[-1])))
-            parts.append((rows, truth[judged], predictions[judged]))
-            for at, field in enumerate(fields):
-                values = single_chunk(table[id_column(at)]).take(to_arrow(judged))
-                id_parts[field.name].append(cast_ids(values, field.type, field.name))
-        rows, truth, predictions = (np.concatenate(column) for column in zip(*parts, strict=True))
-        if not (truth >= 0).any():
+        self.ids = pa.ipc.read_schema(pa.py_buffer(results.facts.id_schema))
+        size = len(results.classes) + 1
+        self.rows_of_class, self.right_of_class = np.zeros((2, size), np.int64)
+        """The last entry is for the rejected rows that have no label."""
+        self._offsets = {f.name: set[int]() for f in self.ids if pa.types.is_integer(f.type)}
+        for table, verdicts in self:
+            truth = verdicts["truth"] % size
+            self.rows_of_class += np.bincount(truth, minlength=size)
+            self.right_of_class += np.bincount(truth[_are_right(verdicts)], minlength=size)
+            for name, offsets in self._offsets.items():
+                if len(offsets) < 2:
+                    gaps = to_numpy(self.id_values(table, name)).astype(np.int64) - verdicts["row"]
+                    offsets |= {int(gaps.min()), int(gaps.max())}
+        if not self.rows_of_class[:-1].any():
             raise InputError(f"Job {job_id} has no labelled rows, so it cannot be compared.")
-        ids = {name: pa.concat_arrays(values) for name, values in id_parts.items()}
-        return cls(results, rows, truth, predictions, (truth == predictions) & (truth >= 0), ids)
-
-    @property
-    def counts(self) -> tuple[int, int]:
+        self.counts = int(self.right_of_class.sum()), int(self.rows_of_class.sum())
         """The rows that are right, and all the rows."""
-        return int(np.count_nonzero(self.right)), len(self.right)
+
+    def __iter__(self) -> Iterator[tuple[pa.Table, Array]]:
+        """Those rows of each result, and their verdicts."""
+        for result in self.results:
+            table, verdicts = result.table, np.zeros(len(result.table), _VERDICT)
+            verdicts["row"] = to_numpy(table["row"])
+            verdicts["truth"] = self.results.true_classes(result)
+            verdicts["prediction"] = to_numpy(table[prediction_column(0)])
+            if "reason" in table.column_names:
+                verdicts["prediction"][to_numpy(table["reason"].is_valid())] = -1
+            judged = (verdicts["truth"] >= 0) | (verdicts["prediction"] < 0)
+            if judged.all():
+                yield table, verdicts
+            elif judged.any():
+                yield table.filter(to_arrow(judged)), verdicts[judged]
+
+    def id_values(self, table: pa.Table, name: str) -> pa.Array:
+        column = table[id_column(self.ids.names.index(name))]
+        return single_chunk(cast_ids(column, self.ids.field(name).type, name))
 
     def only_counts_rows(self, name: str) -> bool:
         """Whether an id column is 0, 1, 2, ... or 1, 2, 3, ..., as any other file's may be."""
-        if not pa.types.is_integer(self.ids[name].type):
-            return False
-        offsets = to_numpy(self.ids[name]).astype(np.int64) - self.rows
-        return bool(offsets[0] in (0, 1) and (offsets == offsets[0]).all())
+        return self._offsets.get(name) in ({0}, {1})
 
 
-class Pairs(NamedTuple):
+def _are_right(verdicts: Array) -> Array:
+    return np.asarray((verdicts["truth"] == verdicts["prediction"]) & (verdicts["truth"] >= 0))
+
+
+@dataclass
+class Pairs:
     by: str
-    in_a: Any
-    in_b: Any
-    """The paired rows' places in each job: an array, or a slice for all of them in order."""
+    rows: int = 0
+    lost: int = 0
+    gained: int = 0
+    labels_agree: bool = True
+    flips: Array = field(default_factory=lambda: np.empty((0, 2), _VERDICT))
+    """Both verdicts on the first rows that only one job got right."""
 
 
 def pair_rows(a: Verdicts, b: Verdicts) -> Pairs | None:
     same_rows = _scored_the_same_rows(a.results, b.results)
     if a.results.job.spec.id and b.results.job.spec.id:
         # The user has named the ids, so they are believed.
-        by_id = _pair_by_keys(list(a.ids.values()), list(b.ids.values()))
+        by_id = _pair_by_ids(a, b, a.ids.names, b.ids.names)
     else:
         by_id = _pair_by_found_ids(a, b, same_rows=same_rows)
     if by_id or not same_rows:
         return by_id
-    if np.array_equal(a.rows, b.rows):
-        return Pairs("position", slice(None), slice(None))
-    _, in_a, in_b = np.intersect1d(a.rows, b.rows, assume_unique=True, return_indices=True)
-    return Pairs("position", in_a, in_b) if len(in_a) else None
+    return _pair("position", a, b, *[lambda table: to_numpy(table["row"])] * 2)
 
 
 def _scored_the_same_rows(a: Results, b: Results) -> bool:
@@ -99,51 +117,81 @@ def _scored_the_same_rows(a: Results, b: Results) -> bool:
 
 def _pair_by_found_ids(a: Verdicts, b: Verdicts, *, same_rows: bool) -> Pairs | None:
     """By the id columns that both jobs have, if no pair then has two different labels."""
-    names = [name for name in a.ids if name in b.ids]
+    names = [name for name in a.ids.names if name in b.ids.names]
     if not same_rows:
         names = [n for n in names if not (a.only_counts_rows(n) and b.only_counts_rows(n))]
     # An index that was reset can stand beside the real id, so each column is also tried alone.
     choices = [names, *([name] for name in names)] if len(names) > 1 else [names]
-    candidates = (_pair_by_keys([a.ids[n] for n in c], [b.ids[n] for n in c]) for c in choices)
-    found = [pairs for pairs in candidates if pairs and _labels_agree(a, b, pairs)]
-    return max(found, key=lambda pairs: len(a.rows[pairs.in_a]), default=None)
+    candidates = (_pair_by_ids(a, b, chosen, chosen) for chosen in choices)
+    found = [pairs for pairs in candidates if pairs and pairs.labels_agree]
+    return max(found, key=lambda pairs: pairs.rows, default=None)
 
 
-def _labels_agree(a: Verdicts, b: Verdicts, pairs: Pairs) -> bool:
-    places, _ = match_classes(b.results.classes, a.results.classes)
-    truth_a, truth_b = a.truth[pairs.in_a], np.array([*places, -1], np.int32)[b.truth[pairs.in_b]]
-    return bool(((truth_a == truth_b) | (truth_a < 0) | (truth_b < 0)).all())
-
-
-def _pair_by_keys(columns_a: list[pa.Array], columns_b: list[pa.Array]) -> Pairs | None:
-    """None unless the columns tell each job's rows apart, and some keys are in both jobs."""
-    kinds = [column.type for column in (*columns_a, *columns_b)]
-    if not (columns_a and columns_b):
+def _pair_by_ids(a: Verdicts, b: Verdicts, in_a: list[str], in_b: list[str]) -> Pairs | None:
+    kinds = [side.ids.field(name).type for side, names in ((a, in_a), (b, in_b)) for name in names]
+    if not (in_a and in_b) or any(map(pa.types.is_nested, kinds)) or pa.null() in kinds:
         return None
-    if any(pa.types.is_nested(kind) or pa.types.is_null(kind) for kind in kinds):
-        return None
-    if len(kinds) == 2 and kinds[0] == kinds[1] and pa.types.is_integer(kinds[0]):
-        keys_a, keys_b = columns_a[0], columns_b[0]
-    else:
-        keys_a, keys_b = _joined(columns_a), _joined(columns_b)
-    if not _is_unique(keys_a):
-        return None
-    if keys_a.equals(keys_b):
-        return Pairs("id", slice(None), slice(None))
-    places = to_numpy(pc.index_in(keys_b, value_set=keys_a), -1)
-    shared = np.flatnonzero(places >= 0)
-    return Pairs("id", places[shared], shared) if len(shared) and _is_unique(keys_b) else None
+    as_integers = all(map(pa.types.is_integer, kinds))
+
+    def keys(side: Verdicts, names: list[str], table: pa.Table) -> Array:
+        """A 64-bit hash, which no two of even 100 million ids are likely to share."""
+        hashes = np.zeros(len(table), np.uint64)
+        for column in (side.id_values(table, name) for name in names):
+            if column.null_count:
+                raise _NoKeyError
+            hashes = (hashes ^ hashes >> 32) * _MIXER + _hashes(column, as_integers=as_integers)
+        return hashes
+
+    with suppress(_NoKeyError):
+        return _pair("id", a, b, partial(keys, a, in_a), partial(keys, b, in_b))
+    return None
 
 
-def _is_unique(keys: pa.Array) -> bool:
-    if pa.types.is_integer(keys.type) and not keys.null_count:  # Sorting beats hashing here.
-        ordered = np.sort(to_numpy(keys))
-        return bool((ordered[1:] != ordered[:-1]).all())
-    return bool(pc.count_distinct(keys).as_py() == len(keys))
+class _NoKeyError(Exception):
+    """Some ids are missing or repeat, so they do not tell a job's rows apart."""
 
 
-def _joined(columns: list[pa.Array]) -> pa.Array:
-    """One value of bytes for each row."""
-    cells = [part if "binary" in str(part.type) else part.cast(pa.string()) for part in columns]
-    separator = texts(["\x1f"]).cast(pa.large_binary())[0]
-    return pc.binary_join_element_wise(*(c.cast(pa.large_binary()) for c in cells), separator)
+def _hashes(column: pa.Array, *, as_integers: bool) -> Array:
+    if as_integers:
+        return to_numpy(column).astype(np.uint64)
+    cells = column if "binary" in str(column.type) else column.cast(pa.string()).cast(pa.binary())
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, cells.to_pylist()), np.uint64, len(column))
+
+
+def _pair(by: str, a: Verdicts, b: Verdicts, keys_a: Keys, keys_b: Keys) -> Pairs | None:
+    """None if no key is in both jobs."""
+    pairs, count = Pairs(by), min(256, 1 + max(a.counts[1], b.counts[1]) // _ROWS_AT_ONCE)
+    class_in_a = np.array([*match_classes(b.results.classes, a.results.classes)[0], -1])
+    for ours, theirs in zip(_dealt(a, keys_a, count), _dealt(b, keys_b, count), strict=True):
+        if not np.array_equal(ours["key"], theirs["key"]):
+            _, in_a, in_b = np.intersect1d(ours["key"], theirs["key"], True, return_indices=True)
+            ours, theirs = ours.take(in_a), theirs.take(in_b)
+        was_right, is_right = _are_right(ours), _are_right(theirs)
+        pairs.rows += len(ours)
+        pairs.lost += int(np.count_nonzero(was_right & ~is_right))
+        pairs.gained += int(np.count_nonzero(is_right & ~was_right))
+        truth_a, truth_b = ours["truth"], class_in_a[theirs["truth"]]
+        pairs.labels_agree &= bool(((truth_a == truth_b) | (truth_a < 0) | (truth_b < 0)).all())
+        flipped = was_right != is_right
+        flips = np.vstack([pairs.flips, np.column_stack([ours[flipped], theirs[flipped]])])
+        pairs.flips = flips[np.argsort(flips["row"][:, 1])[:FLIPS_KEPT]]
+    return pairs if pairs.rows else None
+
+
+def _dealt(side: Verdicts, keys_of: Keys, count: int) -> Iterator[Array]:
+    """A job's verdicts in so many parts. Equal keys fall into the same part in any job."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(count)]
+        for table, verdicts in side:
+            verdicts["key"] = keys_of(table)
+            parts = ((verdicts["key"] * _MIXER >> 40) % count).astype(np.uint8)
+            ordered = verdicts.take(np.argsort(parts, kind="stable"))
+            ends = np.bincount(parts, minlength=count).cumsum()
+            for file, part in zip(files, np.split(ordered, ends), strict=False):
+                file.write(part.data)
+        for file in files:
+            file.seek(0)
+            verdicts = np.fromfile(file, _VERDICT)
+            if not np.diff(np.sort(verdicts["key"])).all():
+                raise _NoKeyError
+            yield verdicts

@@ -29,30 +29,53 @@ class Steps(NamedTuple):
 
 
 class Ranking:
-    """Add values that are not negative, each marked or not.
-
-    Such floats sort as their bits do. So a key is a value's bits, inverted to put the largest
-    first, and moved up over the unused sign to make room for the mark.
-    """
+    """Add values, each marked or not."""
 
     def __init__(self) -> None:
         self.unmarked = self.marked = 0
-        self._keys = np.empty(RUN_VALUES, np.uint64)  # Only the part that is filled takes memory.
-        self._filled = self._runs = 0
-        self._is_sorted = True
-        self._file: IO[bytes] | None = None
+        self._from_zero_up, self._negative = _Magnitudes(np.invert), _Magnitudes(np.positive)
 
     def add(self, values: Array, marks: Array) -> None:
         """`marks` has a bool for each value."""
         marked = int(np.count_nonzero(marks))
         self.marked += marked
         self.unmarked += len(values) - marked
+        if (negative := values < 0).any():
+            self._negative.add(values[negative], marks[negative])
+            values, marks = values[~negative], marks[~negative]
+        self._from_zero_up.add(values, marks)
+
+    def steps(self) -> Iterator[Steps]:
+        """Once all is added. No block is empty."""
+        unmarked = marked = 0
+        for steps in self._from_zero_up.steps():
+            unmarked, marked = steps.unmarked[-1], steps.marked[-1]
+            yield steps
+        for steps in self._negative.steps():
+            yield Steps(-steps.values, steps.unmarked + unmarked, steps.marked + marked)
+
+
+class _Magnitudes:
+    """The sizes of floats sort as their bits do.
+
+    So a key is a value's bits, inverted if the largest is to come first, and moved up over the sign
+    to make room for the mark.
+    """
+
+    def __init__(self, order: np.ufunc) -> None:
+        self._order = order
+        self._keys = np.empty(RUN_VALUES, np.uint64)  # Only the part that is filled takes memory.
+        self._filled = self._runs = 0
+        self._is_sorted = True
+        self._file: IO[bytes] | None = None
+
+    def add(self, values: Array, marks: Array) -> None:
         bits = values.astype(np.float64, copy=False).view(np.uint64)
         while len(bits):
             if self._filled == len(self._keys):
                 self._spill()
             keys = self._keys[self._filled : self._filled + len(bits)]
-            np.invert(bits[: len(keys)], out=keys)
+            self._order(bits[: len(keys)], out=keys)
             keys <<= _ONE
             keys |= marks[: len(keys)]
             self._filled, self._is_sorted = self._filled + len(keys), False
@@ -73,7 +96,6 @@ class Ranking:
         self._filled, self._runs = 0, self._runs + 1
 
     def steps(self) -> Iterator[Steps]:
-        """Once all is added. No block is empty."""
         rows_before = marked_before = 0
         for keys, next_key in self._blocks():
             values = keys >> _ONE
@@ -82,7 +104,7 @@ class Ranking:
             is_last_of_value[-1] = next_key is None or next_key >> _ONE != values[-1]
             marked = np.cumsum((keys & _ONE).view(np.int64)) + marked_before
             if len(ends := np.flatnonzero(is_last_of_value)):
-                floats = (values[ends] ^ np.uint64(2**63 - 1)).view(np.float64)
+                floats = (self._order(values[ends]) & np.uint64(2**63 - 1)).view(np.float64)
                 marked_at_ends = marked[ends]
                 yield Steps(floats, ends + (rows_before + 1) - marked_at_ends, marked_at_ends)
             rows_before, marked_before = rows_before + len(keys), int(marked[-1])

@@ -86,7 +86,7 @@ class StrictMeasures:
         if self._report.get(measure) is None:
             return None
         rejected, unknown = self._rejected_by_class
-        negatives, positives = rejected.tolist()
+        negatives, positives = rejected.tolist()[:: 1 if self._results.facts.positive else -1]
         either_way = {(negatives + unknown, positives), (negatives, positives + unknown)}
         found = (
             areas(self._ranking, negatives_first=first, positives_missed=missed)

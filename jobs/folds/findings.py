@@ -6,7 +6,7 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.stored import TrainingRows, load_rows
+from shardscore.jobs.kinds.stored import TrainingRows, load_rows, row_numbers
 from shardscore.jobs.results.shard_result import (
     ShardResult,
     prediction_column,
@@ -52,13 +52,12 @@ def fold_findings(job: Job) -> dict[str, Any]:
                 suspects.tolist(), ids, strict=True
             )
         ],
-        "duplicates": _duplicates(job, training),
     }
 
 
 def _spread(job: Job, accuracies: Array) -> dict[str, Any]:
     spec, notes, count = job.spec, [], job.spec.fold_count
-    scheme = "grouped" if spec.group else "stratified"
+    scheme = "grouped" if spec.group_column else "stratified"
     if spec.folds == "loo":
         scheme, count = "leave-one-out", len(np.unique(TrainingRows(job).folds))
         if spec.scaling != "none" or spec.class_weight:
@@ -93,11 +92,12 @@ def _ids(training: TrainingRows, rows: Array) -> list[dict[str, str]]:
     return [{name: str(ids[at])[:200] for name, ids in columns.items()} for at in range(len(rows))]
 
 
-def _duplicates(job: Job, training: TrainingRows) -> dict[str, Any]:
+def duplicates(job: Job) -> dict[str, Any]:
     """Groups of equal training rows: those with conflicting labels first, and then the largest."""
-    assert job.model.training
-    features, labels = load_rows(job, job.model.training)
-    prints = fingerprints(features)
+    training, sets = TrainingRows(job), filter(None, [job.model.training, job.model.validation])
+    parts = [(*load_rows(job, rows), row_numbers(job, rows)) for rows in sets]
+    parts = [(fingerprints(features), labels, numbers) for features, labels, numbers in parts]
+    prints, labels, numbers = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(prints, kind="stable")
     _, starts, sizes = np.unique(prints[order], return_index=True, return_counts=True)
     lowest, highest = (end.reduceat(labels[order], starts) for end in (np.minimum, np.maximum))
@@ -109,7 +109,7 @@ def _duplicates(job: Job, training: TrainingRows) -> dict[str, Any]:
         is_repeat = np.ones(len(members), np.bool_)
         is_repeat[np.unique(labels[members], return_index=True)[1]] = False
         shown = np.sort(members[np.argsort(is_repeat, kind="stable")[:_ROWS_OF_A_GROUP]])
-        rows = training.row_numbers(shown)
+        rows = numbers[shown]
         listed.append(
             {
                 "rows": rows.tolist(),

@@ -8,11 +8,11 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Host, Trial
-from shardscore.jobs.kinds.stored import load_folds, load_rows
+from shardscore.jobs.kinds.base import Trial
+from shardscore.jobs.kinds.host import Host
+from shardscore.jobs.kinds.stored import load_folds, load_rows, row_numbers
 from shardscore.jobs.manifest import Rows, Setup
 from shardscore.jobs.options import clean_options
-from shardscore.storage.arrays import map_array
 from shardscore.workers.models.decision import decide
 
 _BATCH_OUTPUTS = 2**22
@@ -62,7 +62,7 @@ def validate(job: Job, setup: Setup, trial: Trial, host: Host) -> Setup:
 def _hits(job: Job, setup: Setup, rows: Rows, trial: Trial, host: Host) -> Iterator[Array]:
     """For each batch of stored rows, whether each variant is right about each row."""
     (features, labels), classes = load_rows(job, rows), len(setup.model.classes.values)
-    numbers = map_array(job.store, rows.positions) if rows.positions else np.arange(rows.count)
+    numbers = row_numbers(job, rows)
     size = max(1, _BATCH_OUTPUTS // max(*setup.spec.k, features.shape[1] // 8))
     for part in (slice(start, start + size) for start in range(0, rows.count, size)):
         prediction = trial.predictor.predict(features[part], numbers[part])

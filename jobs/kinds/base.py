@@ -143,11 +143,13 @@ class Kind(ABC):
 
     def report(self, job: Job) -> dict[str, Any]:
         """Entries to add to report.json."""
-        if not (job.spec.folds and job.spec.scores_itself):
+        if not job.spec.holds_out_rows:
             return {}
-        from shardscore.jobs.folds.findings import fold_findings
+        from shardscore.jobs.folds.findings import duplicates, fold_findings
 
-        return fold_findings(job)
+        return {"duplicates": duplicates(job)} | (
+            fold_findings(job) if job.spec.scores_itself else {}
+        )
 
     def describe(self, report: dict[str, Any]) -> list[str]:
         """A few phrases that name the model in a summary."""

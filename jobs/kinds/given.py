@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Host, Kind, Loaded, Prepared, RowCost
+from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
+from shardscore.jobs.kinds.host import Host
+from shardscore.jobs.kinds.own_record import describe_reading, report_reading
 from shardscore.jobs.manifest import Model, Setup
 from shardscore.jobs.spec import JobSpec
 from shardscore.storage.schema import Labels, Layout
@@ -60,18 +62,15 @@ class Given(Kind):
         return with_class_indexes(batch, setup.model)
 
     def load(self, job: Job, host: Host) -> Loaded:
-        from shardscore.workers.models.own.given import GivenClasses, GivenScores
+        from shardscore.workers.models.own.scores import GivenPredictions
 
-        if not job.spec.scores:
-            return Loaded(GivenClasses())
-        details = job.model.details
-        return Loaded(GivenScores(details["output_of_class"], details["scores"] == "probabilities"))
+        assert job.model.reading
+        return Loaded(GivenPredictions(job.model.reading))
 
     def report(self, job: Job) -> dict[str, Any]:
-        given = {"prediction": job.spec.prediction, "scores": job.model.details.get("scores")}
-        return {"given": given}
+        return {"given": {"prediction": job.spec.prediction} | report_reading(job.model)}
 
     def describe(self, report: dict[str, Any]) -> list[str]:
-        column, scores = report["given"]["prediction"], report["given"]["scores"]
+        column = report["given"]["prediction"]
         source = f"predictions from column {column!r}" if column else "the highest given score"
-        return [source, f"scores read as {scores}"] if scores else [source]
+        return [source, *(describe_reading(report["given"]) if report["given"]["scores"] else ())]

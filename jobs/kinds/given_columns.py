@@ -2,31 +2,52 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from shardscore.array_type import Array
 from shardscore.errors import InputError
-from shardscore.jobs.kinds.own_classes import as_labels, check_count, class_names, in_job_order
-from shardscore.jobs.labels import ClassMatcher, LabelBook, check_classes, in_order, matcher_for
+from shardscore.jobs.kinds.own_classes import (
+    as_labels,
+    check_count,
+    class_names,
+    in_job_order,
+    scale_of,
+    with_positive_last,
+)
+from shardscore.jobs.labels import (
+    MOST_CLASSES,
+    ClassMatcher,
+    LabelBook,
+    check_classes,
+    classes_option,
+    greater_class,
+    in_order,
+    matcher_for,
+    numeric_value,
+)
 from shardscore.jobs.manifest import Model
 from shardscore.jobs.spec import JobSpec
 from shardscore.storage.columns import label_text
 from shardscore.storage.readers import Batch, Source
+from shardscore.storage.readers.columns.names import words
 from shardscore.storage.readers.columns.numbers import is_missing
 from shardscore.storage.readers.doubts import ask
 from shardscore.storage.schema import Label, Labels, Layout
-from shardscore.workers.models.own.given import NO_PREDICTION
-from shardscore.workers.models.own.outputs import are_probabilities
+from shardscore.workers.models.own.scores import NO_PREDICTION, are_probabilities
+from shardscore.workers.models.own.usage import Reading, Scale
 
 
 class _Contents(NamedTuple):
     predicted: Labels
     seen: Labels
     """The predicted classes, and the labels that are never predicted."""
-    look_like_probabilities: bool
+    ranges: Array
+    """The lowest and the highest score: for each predicted class, and last for the other rows."""
+    adds_up: bool
 
 
 def given_model(source: Source, spec: JobSpec) -> Model:
@@ -37,26 +58,115 @@ def given_model(source: Source, spec: JobSpec) -> Model:
             "labels with --label."
         )
     contents = _read(source, spec)
-    if names := class_names(spec.classes):
-        outputs = as_labels(names)
-        if spec.scores:
-            check_count(names, layout.width, "--scores")
-        if unknown := ClassMatcher(outputs).match(contents.predicted)[1]:
-            raise InputError(
-                f"{source.name} predicts {unknown[0]!r}, which --classes lacks. Add it."
-            )
+    given = as_labels(names) if (names := class_names(spec.classes)) else None
+    if given and (unknown := ClassMatcher(given).match(contents.predicted)[1]):
+        raise InputError(f"{source.name} predicts {unknown[0]!r}, which --classes lacks. Add it.")
+    scale = _scale(contents, source, spec) if layout.width == 1 else None
+    evidence = "--classes" if given else None
+    if scale == "confidence" or not spec.scores:
+        outputs, evidence = given or contents.seen, evidence or "the predictions"
+    elif given:
+        check_count(names, layout.width, "--scores")
+        outputs = given
     else:
-        outputs = _classes_of_scores(contents, layout) if spec.scores else contents.seen
+        outputs, evidence = _classes_of_scores(contents, layout)
+    if layout.width == 1 and scale != "confidence":
+        outputs, evidence = _lone_score_last(outputs, evidence, contents, layout, spec)
     if not outputs.values:
         raise InputError(f"There are no predictions in {source.name}. Check --prediction.")
-    classes, output_of_class = in_job_order(outputs)
-    if not spec.scores:
-        return Model(layout=layout, classes=classes)
-    scores = spec.model_scores or (
-        "probabilities" if contents.look_like_probabilities else "logits"
+    classes, places = in_job_order(outputs)
+    lone_class = places.index(1) if layout.width == 1 and scale != "confidence" else None
+    scale = scale or _scale(contents, source, spec)
+    reading = Reading(scale=scale, output_of_class=places, evidence=evidence, lone_class=lone_class)
+    return Model(layout=layout, classes=classes, reading=reading)
+
+
+def _scale(contents: _Contents, source: Source, spec: JobSpec) -> Scale:
+    width, low, high = source.layout.width, contents.ranges[:, 0].min(), contents.ranges[:, 1].max()
+    if spec.model_scores == "confidence" and not (width == 1 and spec.prediction):
+        raise InputError("--model-scores confidence needs --prediction, and one score for a row.")
+    if spec.model_scores or not width:
+        return spec.model_scores or "none"
+    scale = scale_of(width, low, high, adds_up=contents.adds_up, what=source.name)
+    if scale == "logits" and low >= 0:
+        if width == 1 and not spec.prediction:
+            raise InputError(
+                f"The score in {source.name} runs from {low:g} to {high:g}, so it is neither a "
+                "probability nor a logit, and nothing says where a prediction begins. Name the "
+                "predictions with --prediction, or pass --model-scores logits if 0 parts the "
+                "classes."
+            )
+        return "ranks"
+    if width == 1 and scale == "probabilities" and _is_confidence(contents, source.layout, spec):
+        return "confidence"
+    return scale
+
+
+def _is_confidence(contents: _Contents, layout: Layout, spec: JobSpec) -> bool:
+    """Whether a lone probability is the predicted class's own, and not always one class's."""
+    column, classes = layout.features[0][0], contents.seen.values
+    named = _class_in_name(column, classes)
+    if not spec.prediction or (named is not None and numeric_value(named) is None):
+        return False
+    if len(classes) > 2 or contents.ranges[:, 0].min() < 0.5:
+        return len(classes) > 2
+    if (higher := _higher_class(contents)) is None:
+        return True
+    if not (spec.classes or named == higher or spec.positive == label_text(higher)):
+        lower = next(label for label in classes if label != higher)
+        raise InputError(
+            f"Column {column!r} could be the probability of {higher!r}, or that of whichever class "
+            f"was predicted. Pass {classes_option([lower, higher])} for the first, or "
+            "--model-scores confidence for the second."
+        )
+    return False
+
+
+def _higher_class(contents: _Contents) -> Label | None:
+    """The class that is predicted above some threshold on a lone score, if the other is below."""
+    if len(contents.predicted.values) == 2:
+        for above, below in ((0, 1), (1, 0)):
+            (low, high), (other_low, other_high) = contents.ranges[[above, below]]
+            if other_high <= low and other_low < high and high > -np.inf and other_low < np.inf:
+                return contents.predicted.values[above]
+    return None
+
+
+def _class_in_name(column: str, classes: list[Label]) -> Label | None:
+    """The class that `p_fraud` or `p1` names, or the other of two after `not` or `non`."""
+    name, found = f" {' '.join(words(column))} ", defaultdict(list)
+    for label in classes:
+        phrase = f" {' '.join(words(label_text(label)))} "
+        if name.endswith(phrase) or (phrase in name and numeric_value(label) is None):
+            found[len(phrase), name.rindex(phrase)].append(label)
+    if not found or len(best := found[place := max(found)]) > 1:
+        return None
+    if name[: place[1]].endswith((" not", " non")):
+        best = [label for label in classes if label != best[0]]
+    return best[0] if best else None
+
+
+def _lone_score_last(
+    two: Labels, evidence: str | None, contents: _Contents, layout: Layout, spec: JobSpec
+) -> tuple[Labels, str | None]:
+    """The two classes with that of the lone score second, and what showed which it is."""
+    column = layout.features[0][0]
+    claims = {
+        "the column's name": _class_in_name(column, two.values),
+        "--classes": two.values[1] if evidence else None,
+        "the predictions": _higher_class(contents),
+        "--positive": spec.positive,
+        None: greater_class(two.values),
+    }
+    for source, label in claims.items():
+        if label is not None:
+            return with_positive_last(two, label_text(label)), source
+    first, second = two.values
+    raise InputError(
+        f"Nothing shows which class column {column!r} is the score of. Pass "
+        f"{classes_option([first, second])} if it is that of {second!r}, or "
+        f"{classes_option([second, first])} if it is that of {first!r}."
     )
-    details = {"output_of_class": output_of_class, "scores": scores}
-    return Model(layout=layout, classes=classes, details=details)
 
 
 def with_class_indexes(batch: Batch, model: Model) -> Batch:
@@ -76,28 +186,40 @@ def with_class_indexes(batch: Batch, model: Model) -> Batch:
 
 def _read(source: Source, spec: JobSpec) -> _Contents:
     predictions, labels = LabelBook(source.name), LabelBook(source.name)
-    rows_of_code, probable_rows, scored_rows = Counter[int](), 0, 0
+    rows_of_prediction, rows_of_label = Counter[int](), Counter[int]()
+    lows, highs = np.full(MOST_CLASSES + 1, np.inf), np.full(MOST_CLASSES + 1, -np.inf)
+    probable_rows = scored_rows = 0
     for batch in source.batches():
+        codes = np.full(len(batch.features), -1)
         for column in source.layout.predictions:
             codes = predictions.encode(batch.columns[column], untyped=column in batch.untyped)
-            rows_of_code.update(codes.tolist())
+            rows_of_prediction.update(_tally(codes))
         if batch.labels is not None:
-            labels.encode(batch.labels, untyped=None in batch.untyped)
+            rows_of_label.update(_tally(labels.encode(batch.labels, untyped=None in batch.untyped)))
         if spec.scores:
-            probable = np.delete(are_probabilities(batch.features), list(batch.problems))
-            probable_rows, scored_rows = probable_rows + probable.sum(), scored_rows + len(probable)
+            scores, codes = (np.delete(a, list(batch.problems), 0) for a in (batch.features, codes))
+            np.minimum.at(lows, codes, scores.min(axis=1).astype(float))
+            np.maximum.at(highs, codes, scores.max(axis=1).astype(float))
+            probable_rows += int(are_probabilities(scores).sum())
+            scored_rows += len(scores)
     found = predictions.labels()
     predicted = _without_missing(found)
-    if predicted.values and "many-classes" not in spec.accept:
-        sizes = {label_text(label): rows_of_code[code] for code, label in enumerate(found.values)}
-        ordered = in_order(predicted.values)
-        rows = np.array([sizes[label_text(label)] for label in ordered])
-        ask(check_classes(ordered, rows, f"column {spec.prediction!r} of {source.name}"))
-    # Rounding in a text file can spoil a row's sum, but cannot take a lone score out of range.
-    least = scored_rows if source.layout.width == 1 else scored_rows / 2
+    if "many-classes" not in spec.accept:
+        where = f"column {spec.prediction!r} of {source.name}"
+        ask(check_classes({v: rows_of_prediction[at] for at, v in enumerate(found.values)}, where))
+        sizes = {value: rows_of_label[at] for at, value in enumerate(labels.labels().values)}
+        ask(check_classes(sizes, source.name))
+    kept = [at for at, v in enumerate(found.values) if predicted is found or not is_missing(str(v))]
     return _Contents(
-        predicted, _joined(predicted, _without_missing(labels.labels())), probable_rows >= least
+        predicted,
+        _joined(predicted, _without_missing(labels.labels())),
+        np.column_stack([lows, highs])[[*kept, -1]],
+        2 * probable_rows >= scored_rows,  # Some rows may be broken, and will be rejected.
     )
+
+
+def _tally(codes: Array) -> dict[int, int]:
+    return dict(enumerate(np.bincount(codes[codes >= 0]).tolist()))
 
 
 def _without_missing(labels: Labels) -> Labels:
@@ -113,16 +235,25 @@ def _joined(predicted: Labels, labels: Labels) -> Labels:
     """Labels that match no prediction at all stay out, so that the job asks about them."""
     if not predicted.values:
         return labels
-    others = ClassMatcher(predicted).match(labels)[1]
-    if len(others) in (0, len(labels.values)):
+    places, others = ClassMatcher(predicted).match(labels)
+    if len(others) == len(labels.values):
+        return predicted
+    # Labels such as 250.1 and 250.10 stay apart, although both equal one prediction.
+    sharers, spelled = Counter(places), set(map(label_text, predicted.values))
+    others += [
+        label
+        for label, place in zip(labels.values, places, strict=True)
+        if sharers[place] > 1 and numeric_value(label) is not None and label not in spelled
+    ]
+    if not others:
         return predicted
     if predicted.type == labels.type:
         return Labels(labels.type, [*predicted.values, *others])
     return as_labels([label_text(label) for label in (*predicted.values, *others)])
 
 
-def _classes_of_scores(contents: _Contents, layout: Layout) -> Labels:
-    """The class of each score: from the columns' names, or else from their order."""
+def _classes_of_scores(contents: _Contents, layout: Layout) -> tuple[Labels, str | None]:
+    """The class of each score, and the evidence: the columns' names, or else none but order."""
     columns, count = [name for name, _ in layout.features], max(2, layout.width)
     numbers: list[Label] = list(range(count))
     named = [as_labels(names) for names in _endings(columns) if len(names) == count]
@@ -135,7 +266,8 @@ def _classes_of_scores(contents: _Contents, layout: Layout) -> Labels:
     for needed in wanted:
         for candidate in candidates:
             if not ClassMatcher(candidate).match(needed)[1]:
-                return candidate
+                is_named = candidate in named and candidate.values != numbers
+                return candidate, "the columns' names" if is_named else None
     raise InputError(
         f"It is not clear which class each of the scores in {', '.join(columns[:6])} stands for. "
         f"Name the {count:,} classes, in the order of the scores, with --classes."

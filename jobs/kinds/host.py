@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
+from cachetools import LRUCache
+
 from shardscore.jobs.job import Job
 from shardscore.workers.compute import machine
 from shardscore.workers.compute.resources import Resources
@@ -18,6 +20,16 @@ class Host:
     allowed_python: frozenset[str] = frozenset()
     """The modules that the process's own caller lets it import."""
     models: ModelCache = field(default_factory=ModelCache)
+    _met_jobs: LRUCache[str, bool] = field(default_factory=lambda: LRUCache(1000))
+
+    def is_new(self, job: Job) -> bool:
+        """True the first time that it is asked of a job, and again after `forget`."""
+        is_new = job.id not in self._met_jobs
+        self._met_jobs[job.id] = True
+        return is_new
+
+    def forget(self, job: Job) -> None:
+        self._met_jobs.pop(job.id, None)
 
     def cached(
         self,

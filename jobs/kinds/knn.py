@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Host, Kind, Loaded, Prepared, RowCost, Trial
+from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost, Trial
+from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.manifest import Setup
 from shardscore.jobs.spec import JobSpec
 

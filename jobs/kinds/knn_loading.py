@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,12 +13,12 @@ from shardscore.array_type import Array
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.stored import load_folds, load_rows
-from shardscore.jobs.manifest import Setup
+from shardscore.jobs.manifest import Rows, Setup
 from shardscore.storage import host_cache
 from shardscore.workers.compute.resources import Resources
 from shardscore.workers.models.feature_scaling import fit_scaling
 from shardscore.workers.models.folds import OutOfFold
-from shardscore.workers.models.knn.folds import FoldFilter
+from shardscore.workers.models.knn.folds import FoldFilter, SearchesOutside
 from shardscore.workers.models.knn.model import KnnClassifier, NearestRows, class_weights
 from shardscore.workers.models.knn.search import NeighbourSearch
 from shardscore.workers.models.knn.vote import VotingRules
@@ -38,30 +39,33 @@ class Searches:
     ) -> None:
         spec, training = setup.spec, setup.model.training
         assert training
-        self._setup, self._engine, self._resources = setup, engine, resources
         self._features, labels = load_rows(job, training)
-        self._hash, self.labels, self._k = (
-            training.features.hash,
-            labels.astype(np.int32),
-            max(spec.k),
+        self.labels = labels.astype(np.int32)
+        self._hash, self._is_scaled = training.features.hash, spec.scaling != "none"
+        self._job_id, self._lock = "", threading.Lock()
+        k, self.filter = max(spec.k), None
+        scaling = fit_scaling(self._features, spec.scaling, resources=resources)
+        new_search = partial(
+            NeighbourSearch, metric=spec.distance, scale=scaling, engine=engine, resources=resources
         )
-        self._job_id, self._queries = "", 0
-        self.filter = None
         if by_folds:
             self.fold_of_row, self.training_folds = load_folds(job, setup.model)
-            self.filter = FoldFilter(self.fold_of_row, self.training_folds, self._k)
-            self._k = self.filter.first_k
-        self._without: dict[int | None, NeighbourSearch] = {}
-        self._lock = threading.Lock()
+            size = max(NeighbourSearch.memory_bytes(*_extent(training), engine, resources))
+            kept = resources.memory_bytes // (2 * size)
+            # Leave-one-out has too many folds to fit a scaling for each.
+            outside = partial(new_search, k=k, scale=spec.scaling if spec.fold_count else scaling)
+            self._outside = SearchesOutside(self._features, self.training_folds, outside, kept)
+            self.filter = FoldFilter(self.fold_of_row, self.training_folds, k, self._outside)
+            k = self.filter.first_k
+        self._search = new_search(self._features, k=k, cache=self._index_file)
 
     @classmethod
     def load(cls, job: Job, setup: Setup, host: Host, *, by_folds: bool) -> "Searches":
         spec, model, engine = setup.spec, setup.model, engine_for(setup, host)
         assert model.training
-        features = model.training.features
         stored = msgspec.json.encode((model.training, model.folds if by_folds else None))
         host_bytes, device_bytes = NeighbourSearch.memory_bytes(
-            features.shape, np.dtype(features.dtype).itemsize, engine, host.resources
+            *_extent(model.training), engine, host.resources
         )
         searches = host.cached(
             job,
@@ -79,31 +83,15 @@ class Searches:
             if job.id != self._job_id:
                 account, self._job_id = job.account(), job.id
                 rows = account.rows if account else job.plan.expected_rows
-                self._queries = len(self.labels) if self.filter else rows
-                for search in self._without.values():
-                    search.expected_queries = self._queries
+                self._search.expected_queries = len(self.labels) if self.filter else rows
 
     def nearest_rows(self, fold: int | None = None) -> NearestRows:
         """With a `fold`, any scaling is fitted without its rows."""
-        spec = self._setup.spec
-        fold = None if spec.scaling == "none" else fold
-        with self._lock:
-            if fold not in self._without:
-                self._without[fold] = NeighbourSearch(
-                    self._features,
-                    k=self._k,
-                    metric=spec.distance,
-                    scale=spec.scaling if fold is None else self._scaling_without(fold),
-                    engine=self._engine,
-                    resources=self._resources,
-                    cache=self._index_file if fold is None else None,
-                    expected_queries=self._queries // (1 if fold is None else spec.fold_count),
-                )
-        return NearestRows(self._without[fold], self.filter)
-
-    def _scaling_without(self, fold: int) -> tuple[Array, Array]:
-        rest = np.flatnonzero(self.training_folds != fold)
-        return fit_scaling(self._features, self._setup.spec.scaling, rest, self._resources)
+        if fold is not None and self._is_scaled:
+            return NearestRows(lambda queries, _: self._outside.find(fold, queries))
+        if self.filter:
+            return NearestRows(partial(self.filter.find, self._search))
+        return NearestRows(lambda queries, _: self._search.find(queries))
 
     def _index_file(self, name: str, write: Callable[[BinaryIO], object] | None) -> Path | None:
         key = f"index/{self._hash}/{name}"
@@ -111,6 +99,10 @@ class Searches:
             host_cache.discard(key)  # Any that is there has been found to be damaged.
             host_cache.add_if_room(key, write, 0)
         return host_cache.find(key)
+
+
+def _extent(training: Rows) -> tuple[list[int], int]:
+    return training.features.shape, np.dtype(training.features.dtype).itemsize
 
 
 def classifier(job: Job, setup: Setup, host: Host, *, by_folds: bool) -> Predictor:

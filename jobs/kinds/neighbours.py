@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardscore.errors import InputError
 from shardscore.jobs.job import NEIGHBOURS, Job
-from shardscore.jobs.kinds.base import Host, Loaded, Prepared
+from shardscore.jobs.kinds.base import Loaded, Prepared
+from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.knn import Knn, on_engine
 from shardscore.jobs.manifest import Setup
 from shardscore.jobs.spec import JobSpec
@@ -30,8 +31,8 @@ class Neighbours(Knn):
         return False
 
     def unused_options(self, spec: JobSpec) -> dict[str, str]:
-        judging = ("min_accuracy", "require", "baseline", "probabilities", "slice", "top_n")
-        return dict.fromkeys(judging, "a classifier")
+        gates = ("min_accuracy", "require", "baseline", "positive")
+        return dict.fromkeys((*gates, "probabilities", "slice", "top_n"), "a classifier")
 
     def submit(self, submission: "Submission") -> Prepared:
         if submission.earlier:

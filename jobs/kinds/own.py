@@ -3,13 +3,21 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec.structs import replace
 
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Host, Kind, Loaded, Prepared, RowCost
-from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
+from shardscore.jobs.kinds.host import Host
+from shardscore.jobs.kinds.own_record import (
+    OwnRecord,
+    describe_model,
+    describe_reading,
+    report_reading,
+)
 from shardscore.jobs.manifest import Model, Setup
 from shardscore.jobs.options import is_model_file
+from shardscore.jobs.spec import JobSpec
 from shardscore.storage.schema import Labels, Layout
 
 if TYPE_CHECKING:
@@ -33,27 +41,29 @@ class Own(Kind):
     def submit(self, submission: "Submission") -> Prepared:
         from shardscore.jobs.kinds.own_classes import class_names
         from shardscore.jobs.kinds.own_model import OwnModel
+        from shardscore.jobs.kinds.own_reading import Hints
 
         job, spec, host = submission.job, submission.spec, submission.host
         if submission.earlier:
             model = submission.borrowed_model()
             own = OwnModel(job, OwnRecord.of(model), host)
-            own.forget_python()
+            if own.may_load:
+                own.require_as_tried()
             return Prepared(
                 model, submission.test_set(model.layout, **own.record.request_changes(spec))
             )
-        details = {"class_names": class_names(spec.classes)}
+        names = class_names(spec.classes)
         own = OwnModel.store(job, str(submission.model_file), host)
         test = submission.test_set(None, **own.record.request_changes(spec))
         layout = test.layout if test else Layout(features=[])
-        model = Model(layout=layout, classes=Labels("int64", []), details=details)
+        model = Model(layout=layout, classes=Labels("int64", []))
         if test is None:
             return Prepared(model, None)
-        own.set_up(spec, layout)
-        own.store_sample(test)
+        hints = Hints(names, own.set_up(spec, test))
+        model = replace(model, details={"hints": msgspec.to_builtins(hints)})
         if not own.may_load:
             return Prepared(own.record.added_to(model), test, needs_preparing=True)
-        return Prepared(_after_trial(own, model), test)
+        return Prepared(_after_trial(own, model, spec), test)
 
     def row_cost(self, setup: Setup) -> RowCost:
         return OwnRecord.of(setup.model).row_cost()
@@ -62,38 +72,28 @@ class Own(Kind):
         from shardscore.jobs.kinds.own_model import OwnModel
 
         own = OwnModel(job, OwnRecord.of(setup.model), host)
-        return replace(setup, model=_after_trial(own, setup.model))
+        return replace(setup, model=_after_trial(own, setup.model, setup.spec))
 
     def load(self, job: Job, host: Host) -> Loaded:
         from shardscore.jobs.kinds.own_model import OwnModel
         from shardscore.workers.models.own.predictors import OwnClassifier
 
         own = OwnModel(job, OwnRecord.of(job.model), host)
-        classifier = OwnClassifier(own.tried(), job.model.details["output_of_class"])
+        assert job.model.reading
+        classifier = OwnClassifier(own.tried(), job.model.reading)
         return Loaded(classifier, own.loaded().engine, own.loaded().device)
 
     def report(self, job: Job) -> dict[str, Any]:
-        record = OwnRecord.of(job.model)
-        scores = "probabilities" if record.trial and record.trial.are_probabilities else "logits"
-        return {"own_model": record.report() | {"scores": scores}}
+        return {"own_model": OwnRecord.of(job.model).report() | report_reading(job.model)}
 
     def describe(self, report: dict[str, Any]) -> list[str]:
-        model = report["own_model"]
-        return [model["name"], f"outputs read as {model['scores']}"]
+        return [*describe_model(report["own_model"]), *describe_reading(report["own_model"])]
 
 
-def _after_trial(own: "OwnModel", model: Model) -> Model:
-    """The model with its classes, whose number only the trial can tell."""
-    from shardscore.jobs.kinds.own_classes import as_labels, check_count, in_job_order
-    from shardscore.jobs.labels import refuse_too_many
+def _after_trial(own: "OwnModel", model: Model, spec: JobSpec) -> Model:
+    """The model with its classes, which only the trial can tell."""
+    from shardscore.jobs.kinds.own_reading import Hints, read_trial
 
-    own.run_trial(classifies=True)
-    trial = own.record.trial
-    assert trial
-    refuse_too_many(trial.width, f"the outputs of {own.record.name}")
-    own_names = [str(name) for name in trial.class_names or range(trial.classes)]
-    names = model.details["class_names"] or own_names
-    check_count(names, trial.width, own.record.name)
-    classes, output_of_class = in_job_order(as_labels(names))
-    model = replace(model, classes=classes, details={"output_of_class": output_of_class})
-    return own.record.added_to(model)
+    outputs, hints = own.run_trial(classifies=True), msgspec.convert(model.details["hints"], Hints)
+    classes, reading = read_trial(own.loaded(), outputs, own.record, spec, hints)
+    return own.record.added_to(replace(model, classes=classes, reading=reading, details={}))

@@ -4,10 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from shardscore.errors import InputError
-from shardscore.jobs.labels import LabelBook, in_order
+from shardscore.jobs.labels import ClassMatcher, LabelBook, in_order
 from shardscore.storage.columns import texts
 from shardscore.storage.schema import Labels
+from shardscore.workers.models.own.scores import are_fractions
+from shardscore.workers.models.own.usage import Scale
 
 
 def class_names(given: Sequence[str]) -> list[str]:
@@ -50,3 +54,21 @@ def in_job_order(outputs: Labels) -> tuple[Labels, list[int]]:
     places = {label: place for place, label in enumerate(outputs.values)}
     classes = in_order(outputs.values)
     return Labels(outputs.type, classes), [places[label] for label in classes]
+
+
+def scale_of(width: int, low: float, high: float, *, adds_up: bool, what: str) -> Scale:
+    """Probabilities or logits, for scores that run from `low` to `high`."""
+    if not are_fractions(np.array([[low, high]]))[0] and (width == 1 or not adds_up):
+        return "logits"
+    if not adds_up:
+        raise InputError(
+            f"The scores of {what} all lie from 0 to 1, but a row's do not add up to 1. If each is "
+            "a probability, as from a sigmoid, pass --model-scores probabilities; otherwise pass "
+            "--model-scores logits."
+        )
+    return "probabilities"
+
+
+def with_positive_last(two: Labels, positive: str) -> Labels:
+    is_first = ClassMatcher(two).find(positive) == 0
+    return Labels(two.type, two.values[::-1]) if is_first else two

@@ -12,25 +12,26 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from shardscore.array_type import Array
-from shardscore.errors import DamagedFileError, InputError
+from shardscore.errors import InputError
 from shardscore.jobs.encoding.row_keys import row_keys
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Host
+from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.own_files import store_files, unpacked
 from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.labels import LabelBook, in_order
 from shardscore.jobs.manifest import model_path
 from shardscore.jobs.spec import JobSpec
 from shardscore.storage import shards
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers import Source
-from shardscore.storage.schema import Layout
+from shardscore.storage.schema import Labels
 from shardscore.workers.models.own.forms import load_model
 from shardscore.workers.models.own.forms.base import LoadedModel
-from shardscore.workers.models.own.inputs import picture_size
+from shardscore.workers.models.own.inputs import picture_size, pixel_range_is_open, steady_dtype
 from shardscore.workers.models.own.predictors import TriedModel
 from shardscore.workers.models.own.reference import form_of, is_allowed, require_allowed
-from shardscore.workers.models.own.trial import trial_rows, try_model
-from shardscore.workers.models.own.usage import ModelSetup, RowFormat
+from shardscore.workers.models.own.trial import is_same_model, trial_rows, try_model
+from shardscore.workers.models.own.usage import ModelSetup, RowFormat, TrialResult
 
 Kept = TypeVar("Kept")
 
@@ -42,6 +43,8 @@ class _InProcess:
 
     def __init__(self) -> None:
         self.model: LoadedModel | None = None
+        self.trials: list[TrialResult] = []
+        """Those that this load of the model is known to match."""
         self.for_jobs: LRUCache[Hashable, Any] = LRUCache(_MOST_KEPT_FOR_JOBS)
         self.lock = threading.RLock()
 
@@ -66,16 +69,12 @@ class OwnModel:
                 "a SavedModel's folder, or python:MODULE:NAME."
             )
         files = None if form == "python" else store_files(job, form, Path(reference))
-        own = cls(job, OwnRecord(name=reference, form=form, files=files), host)
-        own.forget_python()
+        own = cls(
+            job, OwnRecord(name=reference, form=form, files=files, keys_by_type=not files), host
+        )
         if own.may_load:
             own.record = replace(own.record, image_size=picture_size(own.loaded()))
         return own
-
-    def forget_python(self) -> None:
-        """A new job here calls NAME() again, since it or the files it reads may have changed."""
-        if self.record.form == "python":
-            self._process.model = None
 
     @property
     def may_load(self) -> bool:
@@ -84,6 +83,10 @@ class OwnModel:
     def loaded(self) -> LoadedModel:
         require_allowed(self.record.name, self._host.allowed_python)
         with self._process.lock:
+            if self.record.form == "python" and self._host.is_new(self.job):
+                # The module, or the files that it reads, may have changed.
+                self._process.model, self._process.trials = None, []
+                self._process.for_jobs.clear()
             self._process.model = self._process.model or self._load()
             return self._process.model
 
@@ -102,8 +105,9 @@ class OwnModel:
                 self._process.for_jobs[key] = make()
             return cast(Kept, self._process.for_jobs[key])
 
-    def set_up(self, spec: JobSpec, layout: Layout) -> None:
-        """Settle how the model is to be given rows of this layout."""
+    def set_up(self, spec: JobSpec, source: Source) -> Labels:
+        """Settle how the model is to be given these rows, and return their first labels."""
+        layout = source.layout
         is_picture = layout.image_shape and math.prod(layout.image_shape) == layout.width
         rows = RowFormat(
             shape=layout.image_shape if layout.image_shape and is_picture else [layout.width],
@@ -118,19 +122,29 @@ class OwnModel:
             output=spec.model_output,
             scores=spec.model_scores,
         )
-        self.record = replace(self.record, setup=setup)
+        sample, labels = _sample(source)
+        if self.may_load and pixel_range_is_open(self.loaded(), setup, sample):
+            raise InputError(
+                f"The pixels of {source.name} run from 0 to 255, and nothing says what range "
+                f"{self.record.name} takes. Pass --input-scale 1/255 if it was trained on 0 to 1, "
+                "with any --input-mean and --input-std, or else --input-scale 1."
+            )
+        self.record = replace(self.record, setup=setup, sample=self._store_sample(sample))
+        return labels
 
-    def store_sample(self, source: Source) -> None:
+    def _store_sample(self, rows: Array) -> str:
         """Keep a few rows, for the trial and for telling a broken model from bad rows."""
-        rows, store = _sample(source), self.job.store
-        self.job.pin(path := model_path(row_keys(rows).tobytes() + rows.dtype.str.encode()))
-        self.record = replace(self.record, sample=path)
-        try:
-            self.sample()
-        except DamagedFileError:  # It is missing or altered.
-            store.delete(path)
+        path = model_path(row_keys(rows).tobytes() + rows.dtype.str.encode())
+        if self.job.must_write(path):
             numbers = pa.table({"row": to_arrow(np.arange(len(rows)))})
-            shards.write_shard(store, path, rows, numbers, {})
+            shards.write_shard(self.job.store, path, rows, numbers, {})
+        return path
+
+    def keys(self, rows: Array) -> Array:
+        """The keys under which an encoder's features for these rows are stored."""
+        assert self.record.setup
+        fed = steady_dtype(rows.dtype, self.record.setup.rows.shape)
+        return row_keys(rows, fed.name if self.record.keys_by_type else None)
 
     def sample(self) -> Array:
         try:
@@ -138,10 +152,11 @@ class OwnModel:
         except FileNotFoundError:
             raise self.job.store.damaged(self.record.sample, "missing") from None
 
-    def run_trial(self, *, classifies: bool) -> None:
+    def run_trial(self, *, classifies: bool) -> Array:
+        """Return the model's outputs for the rows that it could score."""
         record, resources = self.record, self._host.resources
         assert record.setup
-        trial = try_model(
+        trial, outputs = try_model(
             self.loaded(),
             record.name,
             record.setup,
@@ -150,23 +165,52 @@ class OwnModel:
             classifies=classifies,
         )
         self.record = replace(record, trial=trial)
+        self._process.trials.append(trial)
+        return outputs
+
+    def is_as_tried(self) -> bool:
+        """Whether what this process has loaded is the model that passed the record's trial."""
+        with self._process.lock:
+            model, trial = self.loaded(), self.record.trial
+            assert trial
+            if trial not in self._process.trials:
+                if not is_same_model(model, trial, self.sample(), self._host.resources):
+                    return False
+                self._process.trials.append(trial)
+            return True
+
+    def require_as_tried(self) -> None:
+        model, trial = self.loaded(), self.record.trial
+        assert trial
+        if not self.is_as_tried():
+            versions = f" from version {trial.version} to {model.version}"
+            raise InputError(
+                f"{self.record.name} has changed{versions * (trial.version != model.version)} "
+                "since its trial, so its outputs cannot be mixed with the earlier ones. Give "
+                "every worker the same code and weights as then, or start a new job that "
+                "names the model itself."
+            )
 
     def tried(self) -> TriedModel:
-        """The model, ready for the job's rows."""
+        """The model, ready for the job's rows, unless it has changed."""
         model, trial = self.loaded(), self.record.trial
         assert trial
 
         def make() -> TriedModel:
+            self.require_as_tried()
             good_row = self.sample()[[trial.good_row]]
             return TriedModel(model, self.record.name, trial, good_row, self._host.resources)
 
         return self.kept("tried", make)
 
 
-def _sample(source: Source) -> Array:
+def _sample(source: Source) -> tuple[Array, Labels]:
     """Usable rows from all over the first batch, since neighbouring rows are often alike."""
     parts, wanted, reason = [], trial_rows(source.layout.width), "it is empty"
+    book = LabelBook(source.name, classes=[0])
     for batch in source.batches():
+        if batch.labels is not None:
+            book.encode(batch.labels, untyped=None in batch.untyped)
         usable = np.delete(np.arange(len(batch.features)), list(batch.problems))
         count = min(len(usable), wanted)
         parts.append(batch.features[usable[np.arange(count) * len(usable) // max(1, count)]])
@@ -175,4 +219,5 @@ def _sample(source: Source) -> Array:
             break
     if not any(len(part) for part in parts):
         raise InputError(f"There are no usable rows in {source.name}: {reason}.")
-    return np.concatenate(parts)
+    labels = book.labels()
+    return np.concatenate(parts), Labels(labels.type, in_order(labels.values))

@@ -25,6 +25,8 @@ class OwnRecord(msgspec.Struct, frozen=True, kw_only=True):
     files: StoredArray | None = None
     image_size: tuple[int, int] | None = None
     setup: ModelSetup | None = None
+    keys_by_type: bool = False
+    """Whether equal rows of different types are different inputs, as they are to a function."""
     sample: str = ""
     """Where the rows of its trial are stored."""
     trial: TrialResult | None = None
@@ -44,6 +46,22 @@ class OwnRecord(msgspec.Struct, frozen=True, kw_only=True):
     def identity(self) -> str:
         return self.files.hash if self.files else self.name
 
+    def is_like(self, other: "OwnRecord") -> bool:
+        """Whether nothing shows that two records' models give different outputs."""
+        from shardscore.workers.models.own.trial import outputs_agree
+
+        ours, theirs = self.trial, other.trial
+        assert ours
+        assert theirs
+        if (self.identity, ours.setup, ours.version) != (
+            other.identity,
+            theirs.setup,
+            theirs.version,
+        ):
+            return False
+        comparable = self.sample == other.sample and ours.signature and theirs.signature
+        return not comparable or ours.is_random or outputs_agree(ours.signature, theirs.signature)
+
     def request_changes(self, spec: JobSpec) -> dict[str, Any]:
         """How the job's data is read for this model."""
         own_size = {} if spec.image_size else {"image_size": self.image_size}
@@ -62,5 +80,27 @@ class OwnRecord(msgspec.Struct, frozen=True, kw_only=True):
             "form": self.form,
             "hash": self.files and self.files.hash,
             "version": self.trial.version,
-            "outputs": self.trial.width,
+            "outputs": self.trial.width - self.trial.with_label,
+            "random": self.trial.is_random,
         }
+
+
+def describe_model(entry: dict[str, Any]) -> list[str]:
+    is_random = ["whose outputs are random, so only its version is checked"]
+    return [entry["name"], *(is_random if entry.get("random") else ())]
+
+
+def report_reading(model: Model) -> dict[str, Any]:
+    reading = model.reading
+    assert reading
+    return {
+        "scores": None if reading.scale == "none" else reading.scale,
+        "scores_note": reading.note,
+        "classes_from": reading.evidence or "convention",
+    }
+
+
+def describe_reading(entry: dict[str, Any]) -> list[str]:
+    scale, evidence = entry["scores"], entry.get("classes_from")
+    phrases = scale and f"scores read as {scale}", entry.get("scores_note")
+    return list(filter(None, [*phrases, evidence and f"classes from {evidence}"]))

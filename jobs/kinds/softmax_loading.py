@@ -4,7 +4,8 @@ import numpy as np
 
 from shardscore.errors import DamagedFileError
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Host, LostProductError
+from shardscore.jobs.kinds.base import LostProductError
+from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.stored import load_folds, load_rows
 from shardscore.jobs.kinds.weights import Weights, read_weights
 from shardscore.jobs.manifest import Model

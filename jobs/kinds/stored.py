@@ -63,3 +63,8 @@ class TrainingRows:
             return {}
         taken = self._ids.take(to_arrow(row_numbers))
         return {name: single_chunk(taken[name]) for name in taken.column_names}
+
+
+def row_numbers(job: Job, rows: Rows) -> Array:
+    """The rows' positions in the training input."""
+    return map_array(job.store, rows.positions) if rows.positions else np.arange(rows.count)

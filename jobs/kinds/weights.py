@@ -74,8 +74,8 @@ def import_npz(job: Job, path: str) -> Model:
         layout = Layout(features=list(zip(map(str, names.flat), map(int, widths), strict=True)))
     weights, bias = np.ascontiguousarray(weights[:, order]), bias[order]
     stored = model_path(f"{len(bias)}".encode() + weights.tobytes() + bias.tobytes())
-    job.pin(stored)
-    write_weights(job.store, stored, Weights(weights, bias, np.empty(0, np.uint64), {}))
+    if job.must_write(stored):
+        write_weights(job.store, stored, Weights(weights, bias, np.empty(0, np.uint64), {}))
     return Model(layout=layout, classes=Labels(found.type, classes), files=[stored])
 
 

@@ -16,11 +16,12 @@ from shardscore.jobs.evaluate.gates import judge
 from shardscore.jobs.evaluate.metrics import metrics
 from shardscore.jobs.evaluate.overlap import is_tested_on_training
 from shardscore.jobs.evaluate.ranking import Ranking
+from shardscore.jobs.evaluate.renaming import renaming_doubt
 from shardscore.jobs.evaluate.strict import StrictMeasures
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.stored import TrainingRows
-from shardscore.jobs.manifest import InputAccount, ValueRange
+from shardscore.jobs.manifest import InputAccount, TestFacts, ValueRange
 from shardscore.jobs.reports import schema
 from shardscore.jobs.results.facts import Results
 from shardscore.jobs.results.samples import differ_in_scale, widest_range
@@ -40,10 +41,10 @@ class Totals:
     spans: dict[Worker, list[tuple[float, float]]] = field(default_factory=dict)
     value_ranges: list[ValueRange | None] = field(default_factory=list)
 
-    def add(self, result: ShardResult) -> None:
+    def add(self, result: ShardResult, facts: TestFacts) -> None:
         summary = result.summary
         self.counts.add(summary.counts)
-        add_scores(self.ranking, result)
+        add_scores(self.ranking, result, facts)
         self.spans.setdefault(summary.worker, []).append((summary.started, summary.finished))
         self.value_ranges.append(summary.rows.value_range)
 
@@ -61,6 +62,7 @@ def assemble_report(results: Results, totals: Totals) -> schema.Report:
         "tags": spec.tags,
         **metrics(results, counts, totals.ranking),
         "test_is_training": is_tested_on_training(job, counts),
+        "doubt": renaming_doubt(results, counts),
         "mistakes": [_mistake(results, training, mistake) for mistake in counts.mistakes],
         "value_ranges": _differing_ranges(job, totals),
         **_provenance(results, account),
@@ -113,6 +115,7 @@ def _data_set(layout: Layout, rows: int, content_hash: str) -> schema.DataSet:
         "feature_columns": [name for name, _ in layout.features if name],
         "label": layout.label,
         "ids": layout.ids,
+        "join": (layout.join.key or ("order",))[0] if layout.join else None,
         "left_out": layout.left_out,
         "rows": rows,
         "hash": content_hash,

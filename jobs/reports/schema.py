@@ -90,6 +90,7 @@ class Metrics(Accuracy):
     balanced_accuracy: float | None
     top_n: dict[str, float | None] | None
     log_loss: float | None
+    positive: NotRequired[Label | None]
     roc_auc: NotRequired[float | None]
     average_precision: NotRequired[float | None]
     curves: NotRequired[Curves | None]
@@ -138,6 +139,14 @@ class Drift(TypedDict):
     baseline: str
     limit: float
     measures: dict[str, Shift]
+
+
+class Renaming(TypedDict):
+    """Why the outputs may not be the classes that they were taken for."""
+
+    message: str
+    classes: list[Label]
+    """The class of each output under which the model does best."""
 
 
 class Neighbour(TypedDict):
@@ -205,6 +214,8 @@ class DataSet(TypedDict):
     feature_columns: list[str]
     label: str | None
     ids: list[str]
+    join: NotRequired[str | None]
+    """The column by which a file of labels was matched to the rows, or `order`."""
     left_out: list[str]
     rows: int
     hash: str
@@ -256,6 +267,7 @@ class Report(Metrics, Provenance, Work):
     name: NotRequired[str | None]
     tags: NotRequired[dict[str, str]]
     test_is_training: NotRequired[bool]
+    doubt: NotRequired[Renaming | None]
     gate: Gate | None
     drift: NotRequired[Drift | None]
     mistakes: list[MistakenRow]

@@ -62,6 +62,8 @@ def _kind(report: Report) -> Kind:
 
 
 def _warnings(report: Report) -> Iterator[str]:
+    if doubt := report.get("doubt"):
+        yield f"IN DOUBT: {printable(doubt['message'], 2000)}"
     if ranges := report.get("value_ranges"):
         train, test = ("{:.4g} to {:.4g}".format(*ranges[role]) for role in ("train", "test"))
         yield (
@@ -148,7 +150,9 @@ def _rows(report: Report) -> Facts:
         yield "repeats", text
     if (equal := report.get("duplicates")) and equal["groups"]:
         groups = f"{equal['rows']:,} in {counted(equal['groups'], 'group')}"
-        yield "equal rows", f"{groups}, {equal['conflicting']:,} with conflicting labels"
+        held_out = "tuning" in report or "validation" in report
+        note = "; copies make a held-out row's accuracy optimistic" if held_out else ""
+        yield "equal rows", f"{groups}, {equal['conflicting']:,} with conflicting labels{note}"
     if (ties := report["ties"]) and ties["rows"]:
         yield "ties", f"{counted(ties['rows'], 'prediction')} decided by the tie rule"
 
@@ -179,6 +183,12 @@ def _data_set(data: DataSet, name: str | None) -> str:
         parts.append(counted(data["features"], "feature") + columns)
     if data["label"] is not None:
         parts.append(f"labels in '{printable(data['label'])}'")
+    if key := data.get("join"):
+        parts.append(
+            "labels in the rows' order"
+            if key == "order"
+            else f"labels matched by {printable(key)!r}"
+        )
     if data["ids"]:
         parts.append(f"ids in {listed(data['ids'])}")
     if data.get("validation_rows"):

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import product
 
 import pyarrow as pa
 
 from shardscore.array_type import Array
+from shardscore.jobs.evaluate.positive import positive_class
 from shardscore.jobs.job import Job
 from shardscore.jobs.labels import (
     as_type,
@@ -32,6 +34,9 @@ class FactFinder:
         self._id_schemas: set[bytes] = set()
         self._columns: list[str] | None = None
         self._features_hash = self._labels_hash = 0
+        self._is_binary = len(setup.model.classes.values) == 2
+        self.support = [0, 0]
+        """Of two classes, the scored rows of each."""
 
     def add_notes(self, notes: ShardNotes) -> None:
         self._add(notes, matcher_for(self._setup.model.classes).match(notes.labels)[1])
@@ -41,6 +46,8 @@ class FactFinder:
         summary, names, before = result.summary, result.table.column_names, self._variety()
         self._add(summary.notes, summary.unseen)
         self._columns = [n for n in self._columns or names if n in names and n != "reason"]
+        for true, predicted in product((0, 1), (0, 1)) if self._is_binary else ():
+            self.support[true] += summary.counts.pairs.get(2 * (true + 1) + predicted, 0)
         self._features_hash += summary.rows.features_hash
         self._labels_hash += summary.rows.labels_hash
         return self._variety() != before
@@ -85,6 +92,7 @@ class FactFinder:
             unseen=in_order(as_type(label, label_type) for label in self._unseen.values()),
             id_schema=id_schema(id_types),
             columns=self._columns or [],
+            positive=positive_class(self._setup, self.support)[0] if self._is_binary else None,
             features_hash=f"{self._features_hash % 2**64:016x}",
             labels_hash=f"{self._labels_hash % 2**64:016x}",
         )

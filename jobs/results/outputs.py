@@ -14,7 +14,7 @@ from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.stored import TrainingRows
 from shardscore.jobs.manifest import ShardNotes, TestFacts
-from shardscore.jobs.results.shard_result import prediction_column
+from shardscore.jobs.results.shard_result import positive_scores, prediction_column
 from shardscore.jobs.shard import cast_ids, id_column
 from shardscore.jobs.spec import JobSpec
 from shardscore.storage.ahead import map_ahead
@@ -24,7 +24,7 @@ from shardscore.storage.schema import Labels
 _GROUP_BYTES = 2**24
 LIST_COLUMNS = ("probabilities", "neighbours", "distances")
 _PASSED_ON = ("confidence", "tied", "label_probability", "fold")
-_OWN_NAMES = ("row", "label", "prediction", "reason", *_PASSED_ON, *LIST_COLUMNS)
+_OWN_NAMES = ("row", "label", "prediction", "score", "reason", *_PASSED_ON, *LIST_COLUMNS)
 _OWN_PREFIXES = ("prediction_k", "neighbours_")
 
 
@@ -91,6 +91,8 @@ class Outputs:
         columns |= {name: result[name] for name in _PASSED_ON if name in self._facts.columns}
         if (shares := columns.pop("label_probability", None)) is not None and label_type:
             columns["label_probability"] = _null_where(unlabelled, shares)
+        if (scores := positive_scores(result, self._facts)) is not None:
+            columns["score"] = to_arrow(scores)
         for index, name in enumerate(self._variants if len(self._variants) > 1 else ()):
             columns[name] = self._classes.take(result[prediction_column(index)])
         return columns

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from shardscore.errors import DamagedFileError
 from shardscore.jobs.evaluate.counts import Counts
+from shardscore.jobs.evaluate.positive import check_positive
 from shardscore.jobs.job import REJECTED, REPORT, Job, checksum
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.manifest import TestFacts
@@ -67,12 +68,14 @@ def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
                 raise _WrongGuessError
             if places := results.renumbering(result.summary):
                 result.summary.counts.renumber(places, len(job.model.classes.values))
-            totals.add(result)
+            totals.add(result, expected)
             scored, rejected = split_rejected(result.table)
             no_rows[:] = no_rows or [outputs.rejected(rejected).slice(0, 0)]
             rejecting.extend([index] if len(rejected) else [])
             yield outputs.scored(scored, result.summary.notes)
         _check(job, finder, totals.counts)
+        if finder.facts().positive != expected.positive:
+            raise _WrongGuessError
 
     main, store = kind_of(job.spec).output, job.store
     store.create(job.path(main), lambda file: write_parquet(scored_rows(), file))
@@ -84,13 +87,17 @@ def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
     results = Results(job, finder.facts())
     report = assemble_report(results, totals)
     store.create(job.path(REPORT), msgspec.json.encode(report))
+    doubt = report["doubt"]
     job.finish(
         Outcome(
-            "succeeded",
+            "failed" if doubt else "succeeded",
+            doubt and doubt["message"],
+            final=bool(doubt),
+            bad_input=bool(doubt),
             checksums={
                 n: checksum(store.local_file(job.path(n))) for n in (REPORT, main, REJECTED)
             },
-            accuracy=report["accuracy"],
+            accuracy=None if doubt else report["accuracy"],
             gate_passed=report["gate"] and report["gate"]["passed"],
             test=results.facts,
         )
@@ -120,6 +127,7 @@ def _check(job: Job, finder: FactFinder, counts: Counts) -> None:
             "not add up to its input."
         )
     finder.check_labels()
+    check_positive(job.setup, finder.support)
     for name, values in zip(job.plan.test_layout.slices, counts.slices, strict=False):
         check_slice_values(name, len(values))
 

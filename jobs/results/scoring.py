@@ -15,6 +15,9 @@ from shardscore.jobs.job import Job
 from shardscore.jobs.labels import matcher_for
 from shardscore.jobs.results.samples import drawable_shape, take_samples, value_range
 from shardscore.jobs.results.shard_result import (
+    FIRST_PROBABILITY,
+    MARGIN,
+    SECOND_PROBABILITY,
     RowsSeen,
     ShardResult,
     Summary,
@@ -28,10 +31,10 @@ from shardscore.storage.columns import label_text, texts, to_arrow, to_numpy
 from shardscore.workers.compute.resources import Resources
 from shardscore.workers.models.decision import decide
 from shardscore.workers.models.fingerprints import fingerprints
-from shardscore.workers.models.prediction import Prediction, Predictor
+from shardscore.workers.models.prediction import Logits, Prediction, Predictor
 
 Columns = dict[str, Array]
-_NOT_STORED = frozenset(["label_rank", "repeat", "features"])
+_NOT_STORED = frozenset(["label_rank", "repeat", "features", "top_scored"])
 
 
 def score_shard(
@@ -96,17 +99,24 @@ def _all_but(rejected: dict[int, str], count: int) -> Any:
 
 def _with_decision(job: Job, prediction: Prediction, truth: Array, resources: Resources) -> Columns:
     """The predictor's columns, and those that follow from its scores and the true labels."""
-    if prediction.scores is None:
+    if (scores := prediction.scores) is None:
         return prediction.columns
     classes = len(job.model.classes.values)
     wanted = job.spec.probabilities or classes == 2
-    decision = decide(prediction.scores, truth, classes, resources, probabilities=wanted)
-    columns = decision._asdict()
-    columns[prediction_column(0)] = columns.pop("prediction")
-    if classes == 2:
-        columns["positive_probability"] = decision.probabilities[:, 1]
-    if not job.spec.probabilities:
-        del columns["probabilities"]
+    decision = decide(scores, truth, classes, resources, probabilities=wanted)
+    columns = {"top_scored": decision.prediction, "label_rank": decision.label_rank}
+    columns |= {prediction_column(0): decision.prediction, "tied": decision.tied}
+    if classes == 2 and isinstance(scores, Logits) and not scores.are_probabilities:
+        columns[MARGIN] = decision.margin
+    if not (isinstance(scores, Logits) and scores.only_rank):
+        columns["confidence"] = decision.confidence
+        columns["label_probability"] = decision.label_probability
+        if job.spec.probabilities:
+            columns["probabilities"] = decision.probabilities
+        if classes == 2:
+            columns[SECOND_PROBABILITY] = decision.probabilities[:, 1]
+        if classes == 2 and MARGIN not in columns:
+            columns[FIRST_PROBABILITY] = decision.probabilities[:, 0]
     return columns | prediction.columns
 
 

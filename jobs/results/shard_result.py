@@ -12,13 +12,20 @@ from shardscore.errors import DamagedFileError
 from shardscore.jobs import upgrade
 from shardscore.jobs.evaluate.counts import Counts
 from shardscore.jobs.job import Job
-from shardscore.jobs.manifest import ShardNotes, ValueRange
+from shardscore.jobs.manifest import ShardNotes, TestFacts, ValueRange
 from shardscore.jobs.results.samples import Samples
 from shardscore.jobs.step import Action, Step
 from shardscore.storage.columns import single_chunk, texts, to_numpy
 from shardscore.storage.records import read_sealed
 from shardscore.storage.schema import Label
 from shardscore.storage.shards import read_table, write_table
+
+MARGIN, FIRST_PROBABILITY, SECOND_PROBABILITY = (
+    "margin",
+    "first_probability",
+    "positive_probability",
+)
+"""The columns by which two classes are ranked. Logits have a margin: the second less the first."""
 
 
 class Worker(msgspec.Struct, frozen=True):
@@ -104,3 +111,17 @@ def split_rejected(table: pa.Table) -> tuple[pa.Table, pa.Table]:
         return table, table.slice(0, 0).append_column("reason", texts([]))
     scored = single_chunk(table["reason"]).is_null()
     return table.filter(scored), table.filter(pc.invert(scored))
+
+
+def positive_scores(table: pa.Table, facts: TestFacts) -> Array | None:
+    """What ranks the rows by the positive class. Probabilities would round large logits to 1."""
+    if facts.positive is None:
+        return None
+    if MARGIN in facts.columns:
+        return to_numpy(table[MARGIN]) if facts.positive else -to_numpy(table[MARGIN])
+    if facts.positive == 0 and FIRST_PROBABILITY in facts.columns:
+        return to_numpy(table[FIRST_PROBABILITY])
+    if SECOND_PROBABILITY not in facts.columns:
+        return None
+    second = to_numpy(table[SECOND_PROBABILITY])
+    return second if facts.positive else 1 - second

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import islice, takewhile
+from itertools import islice, product, takewhile
 
 from shardscore.errors import DamagedFileError, InputError, NewerFormatError
 from shardscore.jobs.cleanup import is_over, needed_baselines, remove_job
@@ -93,10 +93,10 @@ def _needed_jobs(schedule: Schedule) -> set[str]:
     if schedule.current:
         needed.add(schedule.current.claim.job_id)
         option_sets.append(schedule.current.claim.options)
-    for name in {given.get(key) for given in option_sets for key in ("baseline", "model_from")}:
-        if name and name != PINNED and not is_model_file(name):
+    for given, option in product(option_sets, ("baseline", "model_from")):
+        if (name := given.get(option)) and name != PINNED and not is_model_file(name):
             with suppress(InputError):
-                needed.add(Job.find(schedule.store, name).id)
+                needed.add(Job.find(schedule.store, name, option).id)
     return needed
 
 

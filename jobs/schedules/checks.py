@@ -31,7 +31,7 @@ def checked_definition(schedule: Schedule, given: dict[str, Any], folder: Path) 
     options = with_absolute_paths(clean_options(given), folder)
     for name in ("baseline", "model_from"):
         if options.get(name) == "latest":
-            options[name] = Job.find(schedule.store, "latest").id
+            options[name] = Job.find(schedule.store, "latest", name).id
     try:
         options = msgspec.json.decode(msgspec.json.encode(options))
         definition = msgspec.convert(own | {"options": options}, Definition)

@@ -13,12 +13,18 @@ from msgspec import structs
 
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
-from shardscore.jobs.manifest import InputAccount, Setup
+from shardscore.jobs.manifest import InputAccount, Plan, Setup
 from shardscore.jobs.results.facts import FactFinder
 from shardscore.jobs.shard import Piece, Shard, make_shard, write_shard
 from shardscore.jobs.step import Action, Step
 from shardscore.jobs.submit.in_place import Ranges, write_ranges
-from shardscore.jobs.submit.sharding import chosen_rows, grouped, most_shard_rows, shared_out
+from shardscore.jobs.submit.sharding import (
+    MOST_SHARD_BYTES,
+    chosen_rows,
+    grouped,
+    most_shard_rows,
+    shared_out,
+)
 from shardscore.storage.ahead import map_ahead
 from shardscore.storage.readers import Request, Source, open_source
 from shardscore.storage.records import write_record
@@ -37,16 +43,18 @@ class Feed:
     """A test set, cut into a job's shards. Making one reads the first of them."""
 
     def __init__(
-        self, job: Job, source: Source, setup: Setup, workers: int, shard_rows: int | None = None
+        self, job: Job, source: Source, setup: Setup, workers: int, plan: Plan | None = None
     ) -> None:
-        """`workers` is 0 if this process will score the shards itself."""
+        """`workers` is 0 if this process will score the shards itself. A `plan` is followed."""
         self.job, self.source, self._setup = job, source, setup
         self.workers = 1 if setup.spec.shard_rows else workers
         pieces = chosen_rows(source, setup)
         first = next(pieces)
         # A shard that is never stored can be larger, and more so in the caller's own array.
-        row_bytes = first.batch.features[0].nbytes / (1 if workers else 8 if source.borrowed else 2)
-        self.shard_rows = shard_rows or most_shard_rows(setup, row_bytes)
+        row_bytes = first.batch.row_bytes / (1 if workers else 8 if source.borrowed else 2)
+        self.shard_rows = plan.shard_rows if plan else most_shard_rows(setup, row_bytes)
+        may_vary = not setup.spec.shard_rows and bool(source.layout.text or first.batch.columns)
+        self.shard_bytes = plan.shard_bytes if plan else MOST_SHARD_BYTES if may_vary else None
         self._ranges = self._list_ranges() if setup.spec.in_place else None
         groups = self._grouped(chain([first], pieces))
         ahead = list(islice(groups, 2))
@@ -81,7 +89,7 @@ class Feed:
         source = replace(
             source, layout=structs.replace(source.layout, slices=plan.test_layout.slices)
         )
-        return cls(job, source, plan.setup, plan.workers, plan.shard_rows)
+        return cls(job, source, plan.setup, plan.workers, plan)
 
     def missing_shards(self, present: set[int]) -> Iterator[tuple[int, Callable[[], Shard]]]:
         """How to make each shard that is not present."""
@@ -143,7 +151,7 @@ class Feed:
         return min(self.source.rows, sampled) if self.source.rows and sampled else self.source.rows
 
     def _grouped(self, pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
-        return grouped(pieces, self.shard_rows, self.workers, self._known_rows())
+        return grouped(pieces, self.shard_rows, self.workers, self._known_rows(), self.shard_bytes)
 
     def _shard(self, pieces: list[Piece]) -> Shard:
         shard = make_shard(pieces, self.source.layout, self._setup.model.classes.values)

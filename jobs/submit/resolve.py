@@ -35,10 +35,10 @@ def resolve(
     """The spec that options make, and the earlier job whose model they borrow, if any."""
     options, earlier = with_absolute_paths(clean_options(given), Path()), None
     if baseline := options.get("baseline"):
-        options["baseline"] = _succeeded(store, baseline, "--baseline").id
+        options["baseline"] = _succeeded(store, baseline, "baseline").id
     origin = options.get("model_from")
     if origin and not is_model_file(origin):
-        earlier = _succeeded(store, origin, "--model-from")
+        earlier = _succeeded(store, origin, "model_from")
         options = _with_borrowed_model(options, earlier)
     kind = _choose_kind(options, borrowed=earlier is not None)
     options["model"] = kind.name
@@ -99,8 +99,8 @@ def _unused_options(spec: JobSpec, kind: Kind) -> dict[str, str]:
         unused[name] = "an --encoder, or a model of your own"
         if spec.encoder:
             del unused[name]
-    if not (spec.folds or spec.tune):
-        unused["group"] = "--folds or --tune"
+    if not spec.holds_out_rows:
+        unused["group"] = "--folds, --tune or --validation-rows"
     return unused
 
 
@@ -121,9 +121,9 @@ def _refuse_changes(options: Options, settled: Options, fixed: tuple[str, ...]) 
 
 
 def _succeeded(store: Store, name: str, option: str) -> Job:
-    job = Job.find(store, name)
+    job = Job.find(store, name, option)
     try:
         job.require_success()
     except JobFailedError as error:
-        raise InputError(f"{option} needs a job that has succeeded. {error}") from None
+        raise InputError(f"{flag(option)} needs a job that has succeeded. {error}") from None
     return job

@@ -1,5 +1,6 @@
 """Cutting a test set into shards, in one pass and bounded memory."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,6 +18,8 @@ from shardscore.storage.schema import Layout
 from shardscore.workers.models.sampling import sample
 
 _SHARD_BYTES, _SHARD_SECONDS, _SHARD_OUTPUTS = 2**24, 0.125, 2**20
+MOST_SHARD_BYTES = 2 * _SHARD_BYTES
+"""For later rows that are far longer than the first, from which shards are sized."""
 _LEAST_ROWS, _MOST_ROWS = 16, 2**18
 
 
@@ -68,18 +71,22 @@ def chosen_rows(source: Source, setup: Setup) -> Iterator[Piece]:
 
 
 def grouped(
-    pieces: Iterator[Piece], most: int, workers: int, known_rows: int | None
+    pieces: Iterator[Piece], most: int, workers: int, known_rows: int | None, most_bytes: int | None
 ) -> Iterator[list[Piece]]:
-    """The pieces of each shard. The sizes depend on the arguments, but not on the batches.
+    """The pieces of each shard. Only a shard that would pass `most_bytes` depends on the batches.
 
     For a fleet, an input of unknown length is read two full shards ahead. Shards then start small
     enough to share those rows out, and grow with the rows that have been read.
     """
     held, held_rows, given = deque[Piece](), 0, 0
+    room = most_bytes or math.inf
+
+    def held_bytes() -> float:
+        return sum(len(piece.row_numbers) * piece.batch.row_bytes for piece in held)
 
     def read_up_to(rows: int) -> None:
         nonlocal held_rows
-        while held_rows < rows and (piece := next(pieces, None)):
+        while held_rows < rows and held_bytes() < room and (piece := next(pieces, None)):
             held.append(piece)
             held_rows += len(piece.row_numbers)
 

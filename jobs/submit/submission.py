@@ -29,6 +29,8 @@ def request_for(spec: JobSpec, role: str, like: Layout | None) -> Request:
         decimal=spec.decimal,
         encoding=spec.encoding,
         like=like,
+        join=spec.join,
+        with_all_ids=role == "train" and spec.holds_out_rows and not spec.group,
         ignore=spec.ignore,
         header=None if spec.header is None else spec.header == "yes",
         accept=spec.accept,
@@ -86,7 +88,7 @@ class Submission:
     def training_set(self, **changes: Any) -> Source:
         """The column of `--group` comes as the last of its slices."""
         spec = self.spec
-        grouping = (spec.group,) if spec.group else ()
+        grouping = (spec.group_column,) if spec.group_column else ()
         wanted = (*spec.slice, *grouping) if spec.scores_itself else grouping
         train = self.open("train", None, **changes, slices=(*spec.slice, *grouping))
         wanted += spec.id if spec.scores_itself and spec.id != ("none",) else ()

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from shardscore.errors import InputError, StoreError
-from shardscore.jobs.evaluate.requirements import check_requirements
+from shardscore.jobs.evaluate.positive import check_gates
 from shardscore.jobs.job import Job, new_job_id, stopping_on_error
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.host import Host
@@ -108,7 +108,7 @@ def validate_submission(
     with job.owned(runs_it=False):
         try:
             prepared = kind_of(submission.spec).submit(submission)
-            check_requirements(submission.spec, prepared.model.classes.values)
+            check_gates(Setup(submission.spec, prepared.model))
         finally:
             store.delete_folder(job.folder)
 
@@ -157,7 +157,7 @@ def _make_plan(
 ) -> tuple[Plan, Feed]:
     job, spec = submission.job, submission.spec
     prepared = kind_of(spec).submit(submission)
-    check_requirements(spec, prepared.model.classes.values)
+    check_gates(Setup(spec, prepared.model))
     assert prepared.test
     if spec.baseline:
         if not Job(job.store, spec.baseline).model.classes.values:
@@ -175,6 +175,7 @@ def _make_plan(
         test_layout=prepared.test.layout,
         test_request=msgspec.to_builtins(submission.test_request),
         shard_rows=feed.shard_rows,
+        shard_bytes=feed.shard_bytes,
         expected_rows=feed.expected_rows,
         workers=feed.workers,
         input_version=None if from_memory else input_version(prepared.test),

@@ -1,5 +1,6 @@
 """Storing a training set: choosing its rows, and dealing them to folds."""
 
+import shlex
 from contextlib import closing
 
 import numpy as np
@@ -18,7 +19,7 @@ from shardscore.storage.readers.doubts import Doubt, ask
 from shardscore.storage.schema import Labels, StoredArray
 from shardscore.storage.shards import write_table
 from shardscore.workers.models.folds import grouped_folds, stratified_folds
-from shardscore.workers.models.sampling import per_class, sample, stratified
+from shardscore.workers.models.sampling import per_class, sample, stratified, whole_groups
 
 
 def store_training(
@@ -37,8 +38,8 @@ def store_training(
         codes, found = read.codes, read.labels
         if labelled and "many-classes" not in spec.accept:
             doubts = doubts + _doubts_about_labels(codes, found, source.name)
-        ask(doubts)
-        train, held_out = _choose(codes, spec)
+        ask(doubts + [_repeating_id_doubt(name, source.name) for name in read.repeating_ids[:1]])
+        train, held_out = _choose(codes, read.groups, spec)
         kept = codes if train.all() else codes[train | held_out]
         present = np.flatnonzero(np.bincount(kept)).tolist() if labelled else []
         classes = in_order(found.values[code] for code in present)
@@ -77,15 +78,28 @@ def store_training(
 def _doubts_about_labels(codes: Array, found: Labels, name: str) -> list[Doubt]:
     sizes = np.bincount(codes[codes >= 0])
     size_of = {found.values[code]: int(sizes[code]) for code in np.flatnonzero(sizes).tolist()}
-    classes = in_order(size_of)
-    return check_classes(classes, np.array([size_of[label] for label in classes]), name)
+    return check_classes(size_of, name)
 
 
-def _choose(codes: Array, spec: JobSpec) -> tuple[Array, Array]:
+def _repeating_id_doubt(column: str, name: str) -> Doubt:
+    return Doubt(
+        f"The id {column!r} repeats in {name}, so a held-out row could be judged by a model that "
+        "has seen others of its kind.",
+        f"Keep such rows together with --group {shlex.quote(column)}, or pass --group none if they "
+        "are independent.",
+    )
+
+
+def _choose(codes: Array, groups: Array | None, spec: JobSpec) -> tuple[Array, Array]:
     """Masks of the rows to train on and the rows to hold out."""
     usable, held_out = codes >= 0, np.zeros(len(codes), np.bool_)
     if spec.validation_rows:
-        held_out[usable] = stratified(codes[usable], spec.validation_rows, spec.seed)
+        if groups is None:
+            held_out[usable] = stratified(codes[usable], spec.validation_rows, spec.seed)
+        else:
+            held_out[usable] = whole_groups(
+                codes[usable], groups[usable], spec.validation_rows, spec.seed
+            )
         if (spare := int(held_out.sum())) < spec.validation_rows:
             raise InputError(
                 f"--validation-rows is {spec.validation_rows:,}, but only {spare:,} training rows "
@@ -125,7 +139,6 @@ def _deal_folds(read: TrainingInput, labels: Array, train: Array, spec: JobSpec)
 
 def _store_ids(job: Job, ids: pa.Table) -> str:
     content = b"".join(part.serialize() for part in (ids.schema, *ids.to_batches()))
-    job.pin(path := model_path(content))
-    if not job.store.exists(path):
+    if job.must_write(path := model_path(content)):
         write_table(job.store, path, ids, None)
     return path

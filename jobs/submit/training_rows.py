@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
@@ -16,6 +17,7 @@ from shardscore.jobs.spec import JobSpec
 from shardscore.storage.arrays import Spool
 from shardscore.storage.columns import common_type, to_numpy
 from shardscore.storage.readers import Batch, Source
+from shardscore.storage.readers.columns.names import is_unnamed
 from shardscore.storage.schema import Labels
 from shardscore.workers.models.prediction import NO_DIRECTION, zero_rows
 
@@ -30,6 +32,7 @@ class TrainingInput(NamedTuple):
     groups: Array | None
     """Numbers from 0 for the values of `--group`."""
     value_range: ValueRange | None
+    repeating_ids: list[str]
 
 
 def read_training(source: Source, spec: JobSpec, spool: Spool, *, labelled: bool) -> TrainingInput:
@@ -45,30 +48,33 @@ def read_training(source: Source, spec: JobSpec, spool: Spool, *, labelled: bool
             row = min(problems)
             advice = f"Fix them ({problems[row]}), or choose other columns with --features."
             if not spec.drop_bad_training_rows:
+                own_id = (f" ({batch.columns[name][row]})" for name in source.layout.ids[:1])
                 raise InputError(
                     f"Row {rows_before + row} of {origin} (counting data rows from 0) cannot be "
-                    f"trained on: {problems[row]}. Fix it, pass --drop-bad-training-rows, or "
-                    "choose other columns with --features and --label."
+                    f"trained on: {problems[row]}{''.join(own_id)}. Fix it, pass "
+                    "--drop-bad-training-rows, or choose other columns with --features and --label."
                 )
             codes[list(problems)] = -1
         spool.add(batch.features)
         parts.append(codes)
         ranges.append(value_range(batch.features, 2**12))
-        for name in source.layout.ids:
+        for name in (*source.layout.ids, *source.layout.unused_ids):
             ids[name].append(id_values(batch.columns[name], name in batch.untyped))
-        if spec.group:
-            groups.append(slice_values(batch.columns[source.layout.slices[-1]], spec.group))
+        if spec.group_column:
+            groups.append(slice_values(batch.columns[source.layout.slices[-1]], spec.group_column))
         rows_before += len(codes)
     codes = np.concatenate(parts)
     if codes.max(initial=-1) < 0:
         raise InputError(f"There are no usable rows in {source.name}. {advice}")
     id_table = pa.table({name: _whole_column(name, own) for name, own in ids.items()})
+    may_leak = spec.holds_out_rows and not spec.group
     return TrainingInput(
         codes,
         book.labels(),
-        id_table if ids else None,
+        id_table.select(source.layout.ids) if source.layout.ids else None,
         _group_numbers(groups) if groups else None,
         widest_range(ranges),
+        [name for name in ids if may_leak and not is_unnamed(name) and _repeats(id_table[name])],
     )
 
 
@@ -110,3 +116,8 @@ def _group_numbers(parts: list[pa.Array]) -> Array:
     alone = numbers < 0
     numbers[alone] = len(known) + np.arange(np.count_nonzero(alone))
     return numbers
+
+
+def _repeats(ids: pa.ChunkedArray) -> bool:
+    comparable = not pa.types.is_nested(ids.type) and ids.null_count < len(ids)
+    return comparable and pc.count_distinct(ids).as_py() < len(ids) - ids.null_count

@@ -8,14 +8,14 @@ from shardscore import evaluation
 from shardscore.cli import options as shared
 from shardscore.cli.help import GroupedCommand
 from shardscore.cli.options import setting
-from shardscore.cli.show import Destination, progress_bar, show
+from shardscore.cli.show import Destination, show
 
 _EVALUATE_OPTIONS = frozenset(
     [
         *("prediction", "scores", "classes", "model_scores"),
-        *("label", "test_labels", "id", "slice", "header", "accept", "decimal", "encoding"),
+        *("label", "test_labels", "join", "id", "slice", "header", "accept", "decimal", "encoding"),
         *("max_rejected", "shard_rows", "probabilities", "top_n", "name", "tag"),
-        *("min_accuracy", "require", "baseline", "max_drop", "max_drift"),
+        *("min_accuracy", "require", "positive", "baseline", "max_drop", "max_drift"),
     ]
 )
 
@@ -35,7 +35,7 @@ def evaluate(file: str, **options: Any) -> int:
     """
     options["test"] = file  # So that --out is checked against it.
     destination = Destination.take(options)
-    with progress_bar("Reading") as progress:
+    with destination.working("Reading") as progress:
         data, store = options.pop("test"), setting("store")
         result = evaluation.evaluate(data, store=store, progress=progress, **options)
     return destination.deliver(result)

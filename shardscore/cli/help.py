@@ -8,11 +8,11 @@ _HEADINGS = {
     "Model": "model model_from scale class_weight",
     "KNN": "k weights metric temperature ties engine",
     "Choosing settings": "folds tune group validation_rows",
-    "Gates": "min_accuracy require baseline max_drop max_drift",
+    "Gates": "min_accuracy require positive baseline max_drop max_drift",
     "Your own model": "encoder classes image_size input_scale input_mean input_std model_output "
     "model_scores prediction scores allow_python",
     "Softmax": "c solver epochs batch_size learning_rate tolerance",
-    "Reading files": "train_labels test_labels accept header decimal encoding "
+    "Reading files": "train_labels test_labels join accept header decimal encoding "
     "drop_bad_training_rows max_rejected",
     "Samples": "train_rows train_per_class test_rows seed",
     "Running": "workers wait device in_place shard_rows job_file store broker",

@@ -18,7 +18,7 @@ from shardscore.cli.listing import (
     state_in_words,
 )
 from shardscore.cli.options import cluster, setting
-from shardscore.cli.show import Destination, progress_bar, show
+from shardscore.cli.show import Destination, show
 from shardscore.errors import InputError, StoreError
 from shardscore.jobs.reports.text import counted, percent, printable, tag_list
 
@@ -65,7 +65,7 @@ def status(job: str) -> None:
 def wait(job: str, timeout: float | None, **options: Any) -> int:
     """Wait for a job and print its result."""
     destination = Destination.take(options)
-    with progress_bar("Waiting") as progress:
+    with destination.working("Waiting") as progress:
         result = api.get_job(job, **cluster()).wait(timeout, progress=progress)
     return destination.deliver(result)
 
@@ -112,7 +112,7 @@ def cancel(job: str) -> None:
 def resume(job: str, on_cluster: bool | None, wait: bool, **options: Any) -> int:
     """Do what a stopped job still lacks, keeping its finished shards."""
     destination, handle, result = Destination.take(options), api.get_job(job, **cluster()), None
-    with progress_bar("Resuming") as progress:
+    with destination.working("Resuming") as progress:
         handle.resume(cluster=on_cluster, progress=progress, **options)
         if wait or destination.out or handle.status()["state"] not in UNFINISHED:
             result = handle.wait(progress=progress)

@@ -31,7 +31,7 @@ def run(**options: Any) -> int:
       shardscore run --train a.parquet --test b.parquet --model softmax --c 0.1,1,10
     """
     destination = Destination.take(options)
-    with progress_bar("Reading") as progress:
+    with destination.working("Reading") as progress:
         result = api.run(store=setting("store"), progress=progress, **options)
     return destination.deliver(result)
 
@@ -53,7 +53,7 @@ def submit(wait: bool, **options: Any) -> int:
         raise InputError(
             "--out needs --wait. Or fetch the outputs later with `report JOB --out DIR`."
         )
-    with progress_bar("Reading") as progress:
+    with destination.working("Reading") as progress:
         job = api.submit(**cluster(), **options)
         if wait:
             click.echo(f"Submitted job {job.job_id}", err=True)
@@ -88,7 +88,7 @@ def neighbours(**options: Any) -> int:
       shardscore neighbours --train embeddings.parquet --metric cosine --k 10 --out similar
     """
     destination = Destination.take(options)
-    with progress_bar("Reading") as progress:
+    with destination.working("Reading") as progress:
         result = api.neighbours(store=setting("store"), progress=progress, **options)
     return destination.deliver(result)
 

@@ -11,6 +11,7 @@ import click
 import msgspec
 
 from shardscore.cli.options import setting
+from shardscore.errors import JobInputError
 from shardscore.jobs.job import Progress
 from shardscore.jobs.options import merge_job_file
 from shardscore.jobs.reports.destination import check_out
@@ -85,6 +86,17 @@ class Destination:
         check_out(self.out, job_options, csv=self.csv, tensorboard=self.tensorboard)
         return self
 
+    @contextmanager
+    def working(self, first: str) -> Iterator[Progress]:
+        """Show a job's progress. One that ends in a doubt still delivers its outputs."""
+        try:
+            with progress_bar(first) as progress:
+                yield progress
+        except JobInputError as error:
+            if error.result and self.out is not None:
+                error.result.save(self.out, csv=self.csv, tensorboard=self.tensorboard)
+            raise
+
     def deliver(self, result: Result) -> int:
         """Print the result, and return the exit code."""
         folder = result.folder
@@ -95,4 +107,5 @@ class Destination:
         inside = os.path.relpath(folder) if "://" not in folder else folder
         where = folder if inside.startswith("..") else inside
         show(result.report, f"{result!r}\n\nreport.html and the other outputs are in {where}")
+        result.raise_if_in_doubt()
         return 0 if result.passed else GATE_FAILED

@@ -11,7 +11,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from shardscore.array_type import Array
 from shardscore.storage.readers.source import LARGEST_VALUE, checked, narrow
-from shardscore.storage.schema import Layout
 from shardscore.workers.compute import machine
 from shardscore.workers.compute.resources import Resources
 
@@ -86,7 +85,7 @@ def usable(features: Array) -> Array:
     """The features as the predictors take them: the same array, if they take it as it is."""
     features = narrow(np.ascontiguousarray(features))
     problems: dict[int, str] = {}
-    checked(features, Layout(features=[("", features.shape[1])], named=False), problems)
+    checked(features, "feature {}".format, problems)
     if problems:
         assert_all_finite(features, input_name="X")
         raise ValueError(

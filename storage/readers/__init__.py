@@ -1,9 +1,9 @@
 """The one path by which users' data is read, streamed in batches."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -13,14 +13,23 @@ from shardscore.storage.readers import label_files, many_files
 from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.files import ZIP_MAGIC, InputFile
 from shardscore.storage.readers.formats import arrays, detect, picture_folder, tables
+from shardscore.storage.readers.joining import choose_join, possible_keys
 from shardscore.storage.readers.label_files import LabelColumn, labels_from
-from shardscore.storage.readers.labelling import Labelling
+from shardscore.storage.readers.labelling import Labelling, beside_labels
 from shardscore.storage.readers.listing import list_files
 from shardscore.storage.readers.named import fetch_named, is_named
 from shardscore.storage.readers.one_file import rows_of_table, with_names
 from shardscore.storage.readers.parallel import one_ahead
 from shardscore.storage.readers.pictures import is_picture_name
-from shardscore.storage.readers.source import Batch, Matrix, Request, Source, Span, no_ranges
+from shardscore.storage.readers.source import (
+    Batch,
+    Matrix,
+    Request,
+    Source,
+    Span,
+    finished,
+    no_ranges,
+)
 from shardscore.storage.schema import FileVersion, InputRange, Layout
 
 __all__ = ["Batch", "Request", "Source", "labels_from", "open_source", "read_npz", "read_ranges"]
@@ -38,9 +47,12 @@ def open_source(data: Any, labels: Any, request: Request) -> Source:
         labels = own_labels if labels is None else labels
     request = replace(request, separate_labels=labels is not None)
     in_files = isinstance(data, str | os.PathLike)
-    rows = _open_files(os.fspath(data), request) if in_files else _open_object(name, data, request)
+    opened = (
+        partial(_open_files, os.fspath(data)) if in_files else partial(_open_object, name, data)
+    )
+    rows = opened(request)
     if isinstance(labels, str | os.PathLike):
-        source = _with_label_files(rows, os.fspath(labels), request)
+        source = _with_label_files(rows, opened, os.fspath(labels), request)
     elif labels is not None:
         column = LabelColumn.of(labels_from(labels, f"The labels of {name}"), "its labels")
         source = Labelling([column], "its labels", rows.layout).whole(rows)
@@ -49,7 +61,9 @@ def open_source(data: Any, labels: Any, request: Request) -> Source:
         source = rows
 
     def batches() -> Iterator[Batch]:
-        named = _with_training_names(source.batches(), source.layout, request)
+        named = _with_training_names(
+            finished(source.batches(), source.layout), source.layout, request
+        )
         return one_ahead(named) if in_files else named
 
     doubts = [*source.doubts, *many_files.shape_doubts(source, request)]
@@ -74,7 +88,7 @@ def read_ranges(
             labelling = _labelling_of(found, str(labels), request, layout)
             batches = labelling.label(batches, found.first_row, found.first_row + found.rows)
         rows = 0
-        for batch in _with_training_names(batches, layout, request):
+        for batch in _with_training_names(finished(batches, layout), layout, request):
             rows += len(batch.features)
             yield batch
         if rows != found.rows:
@@ -119,10 +133,17 @@ def _open_files(pattern: str, request: Request) -> Source:
     return replace(source, versions=[file.version for file in files])
 
 
-def _with_label_files(source: Source, pattern: str, request: Request) -> Source:
+def _with_label_files(
+    source: Source, reopen: Callable[[Request], Source], pattern: str, request: Request
+) -> Source:
     files = list_files(pattern, request).files
     rows = source.rows if len(files) == 1 else None
-    parts = [label_files.open_labels(file, request, source.layout.ids, rows) for file in files]
+    keys = possible_keys(source.layout)
+    parts = [label_files.open_labels(file, request, keys, rows) for file in files]
+    join = choose_join(source.layout, beside_labels(parts), request.join, pattern)
+    if not set(join.columns) <= set(source.layout.ids):
+        source = reopen(replace(request, keys=tuple(join.columns)))
+    source = replace(source, layout=msgspec.structs.replace(source.layout, join=join))
     labelling, versions = Labelling(parts, pattern, source.layout), [f.version for f in files]
 
     def ranges(wanted: int) -> list[list[InputRange]]:
@@ -136,10 +157,18 @@ def _with_label_files(source: Source, pattern: str, request: Request) -> Source:
 
 def _labelling_of(found: InputRange, where: str, request: Request, layout: Layout) -> Labelling:
     rows = found.label_count if len(found.label_files) == 1 else None
-    plain_request = Request(request.role, request.label, encoding=request.encoding)
+    plain_request = Request(
+        request.role, request.label, encoding=request.encoding, join=request.join
+    )
     for version in found.label_files:
         InputFile(version).check_unchanged()
-    parts = _label_columns(tuple(found.label_files), plain_request, tuple(layout.ids), rows)
+    parts = _label_columns(
+        tuple(found.label_files), plain_request, tuple(possible_keys(layout)), rows
+    )
+    if layout.join is None:  # A job of store format 2 did not record it.
+        layout = msgspec.structs.replace(
+            layout, join=choose_join(layout, beside_labels(parts), None, where)
+        )
     return Labelling(parts, where, layout)
 
 

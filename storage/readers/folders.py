@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from shardscore.errors import InputError
+from shardscore.storage.readers.columns.names import words
 from shardscore.storage.readers.files import InputFile
 
 LOG_FOLDERS = ("_delta_log", ".hoodie")
 """Hidden folders that tell which of the files beside them count."""
 
+DELETED = "no longer in the Delta table"
 _OUTPUT = re.compile(
     r"(report\.(json|html)|(predictions|neighbours)\.(parquet|csv)|rejected\.parquet|model\.npz"
     r"|(train|test)-features\.parquet)(\.old)?|tensorboard/.*"
@@ -122,14 +124,20 @@ def _saved_splits(folder: _Folder) -> Rule | None:
 
 
 def _delta(folder: _Folder) -> Rule:
-    """Replay the table's log. Reader version 1 has no deletion vectors and no renamed columns."""
-    commit = re.compile(re.escape(folder.prefix) + r"_delta_log/\d{20}\.json")
+    return _only(
+        folder, live_files(folder.tree, f"{folder.prefix}_delta_log/", folder.name), DELETED
+    )
+
+
+def live_files(tree: Tree, log: str, name: str) -> set[str]:
+    """Replay a table's log. Reader version 1 has no deletion vectors and no renamed columns."""
+    commit = re.compile(re.escape(log) + r"\d{20}\.json")
     live: set[str] = set()
-    commits = sorted(filter(commit.fullmatch, folder.tree.paths))
+    commits = sorted(filter(commit.fullmatch, tree.paths))
     readable = bool(commits) and commits[-1].endswith(f"{len(commits) - 1:020}.json")
     try:
         for path in commits if readable else ():
-            for action in map(json.loads, folder.tree.file(path).read().splitlines()):
+            for action in map(json.loads, tree.file(path).read().splitlines()):
                 readable &= action.get("protocol", {}).get("minReaderVersion", 1) == 1
                 if "add" in action:
                     live.add(unquote(action["add"]["path"]))
@@ -139,10 +147,10 @@ def _delta(folder: _Folder) -> Rule:
         readable = False
     if not readable:
         raise InputError(
-            f"{folder.name} is a Delta table whose log is partial or needs a newer reader. Export "
-            f"its live rows: polars.read_delta({folder.name!r}).write_parquet('data.parquet')"
+            f"{name} is a Delta table whose log is partial or needs a newer reader. Export "
+            f"its live rows: polars.read_delta({name!r}).write_parquet('data.parquet')"
         )
-    return _only(folder, live, "no longer in the Delta table")
+    return live
 
 
 def _only(folder: _Folder, listed: set[str], reason: str) -> Rule:
@@ -172,3 +180,26 @@ _RULES: dict[str, Callable[[_Folder], Rule | None]] = {
     ".hoodie/": _refuse("a Hudi"),
     "metadata/": _refuse("an Iceberg"),
 }
+
+
+SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
+
+
+def split_of(path: str) -> str | None:
+    """The one split that the words of a path name, apart from those in `key=value` folders."""
+    named = {SPLITS.get(word) for word in words(re.sub(r"[^/]*=[^/]*/", "", path))} - {None}
+    return named.pop() if len(named) == 1 else None
+
+
+def other_splits(root: str, paths: list[str], role: str) -> dict[str, str]:
+    """Among files of several splits, those that are not the role's, each with the reason."""
+    splits = {path: split_of(path) for path in paths}
+    if len(found := sorted(filter(None, set(splits.values())))) < 2:
+        return {}
+    if role not in found:
+        raise InputError(
+            f"{root or '.'} has the splits {', '.join(found)}, and none is named {role}. Name the "
+            "files of one, or read them all as one set with --accept splits."
+        )
+    return {path: "not in this split" for path, split in splits.items() if split != role}

@@ -12,14 +12,15 @@ from shardscore.errors import InputError
 from shardscore.storage.columns import single_chunk, texts, to_arrow
 from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.columns.images import holds_paths
-from shardscore.storage.readers.columns.names import fold
+from shardscore.storage.readers.columns.names import bare_name, fold, is_named_as_id, is_unnamed
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import archives, detect
 from shardscore.storage.readers.formats.arrays import ArrayRows, is_masked
-from shardscore.storage.readers.formats.label_text import INDEX_NAME, LABEL_NAMES, text_labels
+from shardscore.storage.readers.formats.label_text import LABEL_NAMES, text_labels
 from shardscore.storage.readers.source import MOST_COLUMNS, Request
 
 _MOST_LABEL_BYTES = 2**20
+_MOST_KEYS = 16
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,16 @@ class LabelColumn:
 
 
 def open_labels(file: InputFile, request: Request, ids: list[str], rows: int | None) -> LabelColumn:
-    """The labels in a file, for data with these id columns and, if that is known, so many rows."""
+    """The labels in a file, for data with these possible keys and, if known, so many rows."""
     if (archive := detect.open_arrays(file)) is not None:
         key = archives.label_key(file.name, archive, request, labels_only=True)
         return array_labels(archive[key or ""]())
     untyped = not detect.has_types(file) and not file.head.lstrip().startswith(b"{")
-    table = text_labels(file, request, rows) if untyped else _typed_table(file, request, ids)
-    name = _label_name(file.name, table.column_names, request, ids)
+    if untyped:
+        table = text_labels(file, request, rows)
+        name = _label_name(file.name, table, request, ids)
+    else:
+        table, name = _typed_table(file, request, ids)
     labels = single_chunk(table[name])
     return LabelColumn.of(labels, file.name, untyped=untyped, others=table.drop_columns(name))
 
@@ -80,7 +84,8 @@ def labels_from(values: Any, name: str) -> pa.Array:
     if is_masked(values):
         values = values.tolist()
     if hasattr(values, "isna") and values.ndim == 1:  # pandas, whose missing values NumPy loses.
-        values = values.astype(object).where(values.notna(), None).tolist()
+        pairs = zip(values.astype(object), values.isna(), strict=True)
+        values = [None if is_missing else value for value, is_missing in pairs]
     array = np.asarray(values, object if isinstance(values, list | tuple) else None)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -99,13 +104,21 @@ def labels_from(values: Any, name: str) -> pa.Array:
         raise InputError(f"{name} holds text that is not valid Unicode. Export it again.") from None
 
 
-def _label_name(where: str, names: list[str], request: Request, ids: list[str]) -> str:
+def _label_name(where: str, sample: pa.Table, request: Request, ids: list[str]) -> str:
+    names: list[str] = sample.column_names
     folded = {fold(name): name for name in names}
     for wanted in (request.label or "label", *LABEL_NAMES):
         if fold(wanted) in folded and len(folded) == len(names):
             return folded[fold(wanted)]
-    known_ids = set(map(fold, ids))
-    rest = [n for n in names if fold(n) not in known_ids and not INDEX_NAME.fullmatch(fold(n))]
+    keys = set(map(bare_name, [*ids, (request.join or "").rpartition("=")[2]]))
+    rest = [
+        name
+        for name, column in zip(names, sample.columns, strict=True)
+        if bare_name(name) not in keys
+        and not (
+            is_unnamed(name) or is_named_as_id(name) or holds_paths(single_chunk(column[:100]))
+        )
+    ]
     if len(names) == 1 or len(rest) == 1:
         return (rest or names)[0]
     raise InputError(
@@ -114,22 +127,23 @@ def _label_name(where: str, names: list[str], request: Request, ids: list[str]) 
     )
 
 
-def _typed_table(file: InputFile, request: Request, ids: list[str]) -> pa.Table:
-    """The label column and those that may be ids. Hugging Face's codes become their names."""
+def _typed_table(file: InputFile, request: Request, ids: list[str]) -> tuple[pa.Table, str]:
+    """The label column with those that may be keys, and its name. Codes become their names."""
     table = detect.open_table(file, request)
-    sample = table.sample
-    paths = [name for name in sample.column_names if holds_paths(single_chunk(sample[name]))]
-    label = _label_name(file.name, sample.column_names, request, ids + paths)
-    keys = set(map(fold, [*ids, *paths, "id"]))
-    names = [label, *(name for name in sample.column_names if fold(name) in keys and name != label)]
+    label = _label_name(file.name, table.sample, request, ids)
+    plain = [f.name for f in table.sample.schema if not f.type.num_fields and f.name != label]
+    keys = sorted(plain, key=lambda name: bare_name(name) not in map(bare_name, ids))[:_MOST_KEYS]
+    names = [label, *keys]
     chunks = [chunk.select(names) for chunk, _ in table.read([], names, 2**16)]
     try:
-        whole = pa.concat_tables(chunks or [sample.select(names)], promote_options="permissive")
+        whole = pa.concat_tables(
+            chunks or [table.sample.select(names)], promote_options="permissive"
+        )
     except pa.ArrowException:
         raise InputError(f"{file.name} has labels of several types. Save them as text.") from None
     if class_names := table.class_names.get(label):
         whole = whole.set_column(0, label, name_codes(single_chunk(whole[label]), class_names))
-    return whole.rename_columns(["label", *names[1:]])
+    return whole, label
 
 
 def name_codes(codes: pa.Array, names: list[str]) -> pa.Array:

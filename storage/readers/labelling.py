@@ -1,52 +1,56 @@
-"""Giving rows the labels that are kept apart: by id where both have one, or else in order."""
+"""Giving rows the labels that are kept apart: as the layout's `join` says."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import pyarrow as pa
 
 from shardscore.errors import InputError
 from shardscore.storage.columns import single_chunk
 from shardscore.storage.readers.columns import cells
-from shardscore.storage.readers.columns.names import fold
-from shardscore.storage.readers.formats.picture_folder import IMAGE, PATH
+from shardscore.storage.readers.joining import check_order, is_picture_folder, key_texts, spellings
 from shardscore.storage.readers.label_files import LabelColumn
 from shardscore.storage.readers.source import Batch, Source
-from shardscore.storage.schema import Layout
+from shardscore.storage.schema import Join, Layout
 
 
 class Labelling:
     def __init__(self, parts: list[LabelColumn], where: str, layout: Layout) -> None:
-        self._parts, self._where = parts, where
+        self._parts, self._where, self._layout = parts, where, layout
+        self._join = layout.join or Join()
         self.count = sum(part.rows for part in parts)
-        self._of_pictures = not layout.named and layout.features[0][0] == IMAGE
-        self._id, self._places = self._index(layout)
 
-    def _index(self, layout: Layout) -> tuple[str | None, dict[str, int]]:
-        """The id column that the labels have too, if any, and the place of each id's label."""
-        tables = [part.others for part in self._parts if part.others is not None]
-        if len(tables) < len(self._parts):
-            return None, {}
-        for name in [PATH] if self._of_pictures else layout.ids:
-            columns = [self._id_column(table, name) for table in tables]
-            if None not in columns:
-                ids = [key for column in columns for key in _keys(column)]
-                if len(places := {key: at for at, key in enumerate(ids)}) == len(ids):
-                    return name, places
-                if self._of_pictures:
-                    raise InputError(f"{self._where} names a picture twice. Give each one label.")
-        return None, {}
+    def _their_keys(self, name: str) -> list[str]:
+        return key_texts(beside_labels(self._parts)[name])
 
-    def _id_column(self, table: pa.Table, name: str) -> pa.ChunkedArray | None:
-        for found, column in zip(table.column_names, table.columns, strict=True):
-            is_index = not found or found.startswith(("Unnamed: ", "__index_level_"))
-            if not is_index and (self._of_pictures or fold(found) == fold(name)):
-                return column
-        return None
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        """The place of each key's label. A key may repeat only with the same label."""
+        assert self._join.key
+        keys, places = self._their_keys(self._join.key[1]), dict[str, int]()
+        for at, key in enumerate(keys):
+            first = places.setdefault(key, at)
+            if key and first != at and self._labels[first] != self._labels[at]:
+                raise InputError(
+                    f"{self._where} gives {key!r} two different labels. Keep one, or match the "
+                    "labels row by row with --join order."
+                )
+        unpadded = {key.lstrip("0") or "0": at for key, at in places.items() if key[:1] == "0"}
+        places.pop("", None)
+        return unpadded | places
+
+    @cached_property
+    def _labels(self) -> pa.Array:
+        return _joined(list(self._chunks(0, self.count)))
+
+    @cached_property
+    def _witnesses(self) -> dict[tuple[str, str], tuple[list[str], set[str]]]:
+        keys = {pair: self._their_keys(pair[1]) for pair in self._join.witnesses}
+        return {pair: (theirs, set(theirs)) for pair, theirs in keys.items()}
 
     def check_count(self, name: str, rows: int) -> None:
-        if self._id is None and rows != self.count:
+        if self._join.key is None and rows != self.count:
             advice = " If the first is a heading, name it with --label."
             raise InputError(
                 f"There are {rows:,} rows in {name} but {self.count:,} in {self._where}. "
@@ -67,19 +71,26 @@ class Labelling:
                     labelled += len(batch.labels) - batch.labels.null_count
                     yield batch
             self.check_count(source.name, rows)
-            if self._id and not labelled:
+            if self._join.key and not labelled:
                 raise InputError(
-                    f"No {self._id} of {source.name} has a label in {self._where}, whose first is "
-                    f"{next(iter(self._places), '')!r}. Check that the two belong together."
+                    f"No {self._join.key[0]} of {source.name} has a label in {self._where}, whose "
+                    f"first is {next(iter(self._places), '')!r}. Check that the two belong "
+                    "together, or choose with --join COLUMN or --join order."
                 )
 
         return replace(source, batches=batches)
 
     def label(self, batches: Iterator[Batch], start: int, stop: int) -> Iterator[Batch]:
         """Label the batches, which hold the rows from `start` to `stop`."""
-        find = self._by_id() if self._id else self._in_order(start, stop)
+        find = self._by_key if self._join.key else self._in_order(start, stop)
         untyped = {None} if all(part.untyped for part in self._parts) else set()
         for batch in batches:
+            for pair, (theirs, every) in self._witnesses.items():
+                ours = key_texts(batch.columns[pair[0]])
+                check_order(
+                    ours, theirs[start : start + len(ours)], pair, self._layout, every, self._where
+                )
+            start += len(batch.features)
             batch.labels, batch.untyped = find(batch), (batch.untyped - {None}) | untyped
             yield batch
 
@@ -105,26 +116,24 @@ class Labelling:
 
         return take
 
-    def _by_id(self) -> Callable[[Batch], pa.Array]:
-        labels = _joined(list(self._chunks(0, self.count)))
-
-        def look_up(batch: Batch) -> pa.Array:
-            places = [self._place(key) for key in _keys(batch.columns[self._id or ""])]
-            return labels.take(pa.array(places, pa.int64()))
-
-        return look_up
-
-    def _place(self, key: str) -> int | None:
-        """A picture may be named by its path or its file name, with or without the suffix."""
-        spellings = [key]
-        if self._of_pictures:
-            spellings += [os.path.splitext(key)[0], os.path.basename(key)]
-            spellings.append(os.path.splitext(spellings[-1])[0])
-        return next((self._places[name] for name in spellings if name in self._places), None)
+    def _by_key(self, batch: Batch) -> pa.Array:
+        assert self._join.key
+        known, of_pictures = self._places, is_picture_folder(self._layout)
+        places = [
+            next(
+                (known[name] for name in spellings(key, of_pictures=of_pictures) if name in known),
+                None,
+            )
+            for key in key_texts(batch.columns[self._join.key[0]])
+        ]
+        return self._labels.take(pa.array(places, pa.int64()))
 
 
-def _keys(column: pa.Array | pa.ChunkedArray) -> list[str]:
-    return [str(key).strip().removeprefix("./") for key in cells.plain(column).to_pylist()]
+def beside_labels(parts: list[LabelColumn]) -> pa.Table:
+    """The other columns that all the files of labels have."""
+    tables = [pa.table({}) if part.others is None else part.others for part in parts]
+    names = [n for n in tables[0].column_names if all(t.column_names.count(n) == 1 for t in tables)]
+    return pa.table({name: _joined([cells.plain(t[name]) for t in tables]) for name in names})
 
 
 def _joined(parts: list[pa.Array]) -> pa.Array:

@@ -73,16 +73,19 @@ def list_files(text: str, request: Request) -> Listing:
     if file := file_at(text):
         return Listing([file], [])
     pattern = _Pattern(text)
-    tree = _RemoteTree(pattern) if is_remote(text) else _LocalTree(pattern)
+    tree = _tree(pattern)
     paths = [path for path in tree.paths if _is_visible(path) and pattern.covers(path)]
     unnamed = [path for path in paths if not pattern.names_file(path)]
     reasons = folders.not_input(tree, unnamed, request.role)
+    reasons |= _deleted_by_a_log_above(pattern.root, unnamed)
     paths = [path for path in paths if path not in reasons]
     chosen = _data_among(paths, pattern, request)
     for path in set(paths) - set(chosen):
         reasons[path] = "a picture beside other data" if is_picture_name(path) else "not data"
+    if chosen and not is_picture_name(chosen[0]) and "splits" not in request.accept:
+        reasons |= folders.other_splits(pattern.root, chosen, request.role)
     files: dict[str, InputFile] = {}
-    for path in chosen:
+    for path in (path for path in chosen if path not in reasons):
         if (first := files.get(real_path := tree.real_path(path))) is None:
             files[real_path] = tree.file(path)
         else:
@@ -97,6 +100,22 @@ def list_files(text: str, request: Request) -> Listing:
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES:,} more files"]
     return Listing(_in_natural_order(files.values()), [_NOT_UTF_8.sub("?", n) for n in notes])
+
+
+def _tree(pattern: _Pattern) -> folders.Tree:
+    return _RemoteTree(pattern) if is_remote(pattern.root) else _LocalTree(pattern)
+
+
+def _deleted_by_a_log_above(root: str, paths: list[str]) -> dict[str, str]:
+    """A `key=value` folder may be a partition of a Delta table."""
+    table, partition = root.rstrip("/") if is_remote(root) else os.path.realpath(root), ""
+    while "=" in os.path.basename(table):
+        table, name = os.path.split(table)
+        partition = f"{name}/{partition}"
+        if (log := _tree(_Pattern(f"{table}/_delta_log"))).paths:
+            live = folders.live_files(log, "", table)
+            return {path: folders.DELETED for path in paths if partition + path not in live}
+    return {}
 
 
 def _is_visible(path: str) -> bool:

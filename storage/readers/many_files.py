@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import msgspec
+import pyarrow as pa
 
 from shardscore.errors import InputError
 from shardscore.storage.ahead import map_ahead
-from shardscore.storage.readers.columns.names import fold
+from shardscore.storage.readers.columns.names import ColumnNames, fold
 from shardscore.storage.readers.doubts import Doubt, ask
 from shardscore.storage.readers.files import InputFile, is_remote
 from shardscore.storage.readers.formats import detect
@@ -28,6 +29,9 @@ def files_source(name: str, files: list[InputFile], request: Request) -> Source:
 
     def following(file: InputFile) -> Source | None:
         source = follow(file, request, layout)
+        if source and source.labelled != first.labelled and not request.separate_labels:
+            names = (file.name, first.name) if first.labelled else (first.name, file.name)
+            ask([] if "unlabelled-files" in request.accept else [_unlabelled_doubt(*names)])
         ask(source.doubts if source else ())
         return source
 
@@ -60,6 +64,14 @@ def files_source(name: str, files: list[InputFile], request: Request) -> Source:
     return Source(name, layout, batches, doubts=first.doubts, rows=rows, ranges=ranges)
 
 
+def _unlabelled_doubt(without: str, labelled: str) -> Doubt:
+    return Doubt(
+        f"{without} has no labels, although {labelled} has.",
+        "Name the label column alike in every file, or pass --accept unlabelled-files to leave "
+        "those rows out of the accuracy.",
+    )
+
+
 def _first_with_rows(
     name: str, files: list[InputFile], request: Request
 ) -> tuple[Source, list[InputFile]]:
@@ -86,17 +98,23 @@ def follow(
     like = layout
     if request.like and not layout.image_shape:
         like = msgspec.structs.replace(layout, image_shape=request.like.image_shape)
-    ids = tuple(layout.ids) or request.ids
-    request = replace(request, like=like, ids=ids, label=request.label or layout.label)
+    ids = request.ids if request.ids == ("none",) else tuple(layout.ids) if request.ids else ()
+    keys = tuple(layout.join.columns) if layout.join else request.keys
+    label = request.label or layout.label
+    request = replace(
+        request, like=like, ids=ids, label=label, slices=tuple(layout.slices), keys=keys
+    )
     if (source := file_source(file, request, span)) is None:
         return None
-    names = dict(zip(source.layout.ids, layout.ids, strict=False))
-    names |= zip(source.layout.slices, layout.slices, strict=False)
-    names |= zip(source.layout.predictions, layout.predictions, strict=False)
+    finder = ColumnNames(file.name, source.layout.columns)
+    passed = *layout.ids, *layout.unused_ids, *layout.slices, *layout.predictions, *keys
+    spelled = {name: finder.find(name) or "" for name in passed}
 
     def rename(batch: Batch) -> Batch:
-        batch.columns = {names[k]: column for k, column in batch.columns.items() if k in names}
-        batch.untyped = frozenset(name and names.get(name, name) for name in batch.untyped)
+        absent = pa.nulls(len(batch.features))  # Only an id that nobody asked for can be.
+        batch.columns = {name: batch.columns.get(own, absent) for name, own in spelled.items()}
+        untyped = {name for name, own in spelled.items() if own in batch.untyped}
+        batch.untyped = batch.untyped & {None} | untyped
         return batch
 
     doubts = [*source.doubts, *shape_doubts(source, request)]

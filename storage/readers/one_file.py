@@ -6,6 +6,7 @@ from functools import partial
 
 import msgspec
 
+from shardscore.errors import InputError
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import archives, detect
 from shardscore.storage.readers.formats.arrays import Archive, array_source
@@ -62,7 +63,8 @@ def with_names(batches: Iterator[Batch], names: list[str]) -> Iterator[Batch]:
 def _archive_source(
     file: InputFile, archive: Archive, request: Request, span: Span | None
 ) -> Source:
-    array = archive[archives.feature_key(file.name, archive, request)]()
+    features = archives.feature_key(file.name, archive, request)
+    array = archive[features]()
     source = array_source(array, request, span)
     spans = partial(even_spans, array.shape[0])
     source = replace(source, ranges=_ranges(file, spans, array.obstacle))
@@ -70,6 +72,12 @@ def _archive_source(
         return source
     if (key := archives.label_key(file.name, archive, request, labels_only=False)) is None:
         return source
+    if key == features:
+        raise InputError(
+            f"The array {key} of {file.name} cannot be both the labels and the features. Save the "
+            "features beside it, or name them with --features."
+        )
+    source = replace(source, labelled=True)
     labelling = Labelling([array_labels(archive[key]())], f"its array {key}", source.layout)
     if span is None:
         return labelling.whole(source)

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,8 +21,13 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 SAMPLE_PICTURES = 64
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
-_SUFFIXES = tuple(".png .jpg .jpeg .jfif .bmp .gif .webp .tif .tiff .ppm .pgm".split())  # noqa: SIM905
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+_SUFFIX = re.compile(
+    r"\.(png|jpe?g|jpe|jfif|bmp|gif|webp|avif|tiff?|p[pgbn]m"
+    # These cannot be decoded, but are pictures: each is a rejected row, and is not left out.
+    r"|hei[cf]|jxl|jp2|dng|cr[23]|nef|arw|dcm|psd|tga|exr)\Z",
+    re.IGNORECASE,
+)
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _DEEP_GREY_MODES = ("I", "I;16", "I;16B", "F")
 _ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
@@ -38,7 +44,7 @@ class _Header(NamedTuple):
 
 
 def is_picture_name(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    return bool(_SUFFIX.search(name[-5:]))
 
 
 def is_picture_shape(shape: Sequence[int]) -> bool:
@@ -228,7 +234,7 @@ def _decode(content: bytes | None, shape: list[int], *, resize: bool) -> Matrix 
     except Image.DecompressionBombError:
         return "image too large"
     except Exception:  # Pillow's decoders raise many unrelated types.
-        return "broken image"
+        return "HEIC image, which is not read" if content[4:11] == b"ftyphei" else "broken image"
     return np.broadcast_to(values, (height, width, channels)).reshape(shape)
 
 

@@ -1,7 +1,9 @@
 """What every reader produces, and the checks and limits that they share."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -40,6 +42,11 @@ class Request:
     like: Layout | None = None
     """The layout whose features this data must match."""
     separate_labels: bool = False
+    join: str | None = None
+    keys: tuple[str, ...] = ()
+    """Further columns for batches to hold, by which labels are matched."""
+    with_all_ids: bool = False
+    """Whether the layout is to list its `unused_ids`."""
     ignore: tuple[str, ...] = ()
     header: bool | None = None
     accept: tuple[str, ...] = ()
@@ -68,6 +75,14 @@ class Batch:
     """The columns (None for the labels) that are text only because the file has no types."""
     origin: str = ""
     """The file that the rows came from."""
+
+    @cached_property
+    def row_bytes(self) -> float:
+        """What a row takes on average, with its text and its ids."""
+        size = self.features.nbytes + sum(column.nbytes for column in self.columns.values())
+        if self.features.dtype == object:
+            size += sum(map(sys.getsizeof, self.features.ravel()))
+        return float(size / max(1, len(self.features)))
 
 
 class Span(NamedTuple):
@@ -110,6 +125,8 @@ class Source:
     """Whether batches are views of arrays that the caller holds anyway."""
     doubts: list[Doubt] = field(default_factory=list)
     """What the user must settle before these rows are used. The caller asks, once, for them all."""
+    labelled: bool = False
+    """Whether one file's rows come with labels."""
     versions: list[FileVersion] = field(default_factory=list)
     """The files that are read, as they were when they were listed. Empty for data in memory."""
     rows: int | None = None
@@ -145,14 +162,14 @@ def narrow(values: Matrix) -> Matrix:
     return values.astype(np.float64)
 
 
-def checked(values: Matrix, layout: Layout, problems: Problems) -> Matrix:
+def checked(values: Matrix, describe: Callable[[int], str], problems: Problems) -> Matrix:
     """Add the rows with missing or unbounded values to `problems`, and zero all problem rows."""
     if values.dtype.kind == "f" and values.size and not _all_bounded(values):
         usable = np.abs(values) <= min(LARGEST_VALUE, float(np.finfo(values.dtype).max))
         for row in np.flatnonzero(~usable.all(axis=1)).tolist():
             value = values[row, feature := int(usable[row].argmin())]
             what = "missing" if np.isnan(value) else "infinite" if np.isinf(value) else "too large"
-            problems.setdefault(row, f"{what} value in {layout.describe(feature)}")
+            problems.setdefault(row, f"{what} value in {describe(feature)}")
     if problems:
         values = values.copy()
         values[list(problems)] = 0
@@ -169,3 +186,22 @@ def _all_bounded(values: Matrix) -> bool:
     rows, rest = flat[:whole].reshape(-1, _CHECKED_AT_ONCE), flat[whole:]
     with np.errstate(all="ignore"):
         return float(np.vecdot(rows, rows).sum() + rest @ rest) < LARGEST_VALUE**2
+
+
+def finished(batches: Iterator[Batch], layout: Layout) -> Iterator[Batch]:
+    """Every reader's rows pass through here, so that models get only finite values in range."""
+    for batch in batches:
+        if not layout.text:
+            batch.features = checked(batch.features, layout.describe, batch.problems)
+            batch.features = _as_whole(batch.features) if layout.columns else batch.features
+        yield batch
+
+
+def _as_whole(values: Matrix) -> Matrix:
+    """Whole numbers that were parsed as float64, such as pixels, in an eighth of the space."""
+    if values.dtype == np.float64 and np.array_equal(values[:8], np.rint(values[:8])):
+        with np.errstate(invalid="ignore"):
+            whole = values.astype(np.int32)
+        if np.array_equal(whole, values):
+            return narrow(whole)
+    return values

@@ -10,6 +10,7 @@ import pyarrow as pa
 from shardscore.storage.columns import texts, to_arrow
 from shardscore.storage.readers.columns import cells, images
 from shardscore.storage.readers.columns.features import Features
+from shardscore.storage.readers.columns.names import ColumnNames
 from shardscore.storage.readers.columns.roles import choose_roles
 from shardscore.storage.readers.doubts import ask
 from shardscore.storage.readers.formats.tables import Table
@@ -20,13 +21,11 @@ from shardscore.storage.readers.source import (
     Request,
     Source,
     batch_rows,
-    checked,
     narrow,
 )
 from shardscore.storage.schema import Layout
 
 _COLUMNS_PER_COPY = 16  # Few enough to stay in the cache while rows are gathered from them.
-_TEXT_WIDTH = 256  # A text takes about the room of this many features.
 
 
 def table_source(
@@ -41,7 +40,10 @@ def table_source(
     same_columns = Layout(features=[(n, 1) for n in in_file], named=table.named, columns=in_file)
     later_tables = later and partial(later, replace(request, like=same_columns))
     layout, features = choose_roles(table, request, later_tables)
-    passed = list(dict.fromkeys(layout.ids + layout.slices + layout.predictions))
+    keys = ColumnNames(table.name, layout.columns).require_all(request.keys, "--join")
+    passed = list(
+        dict.fromkeys(layout.ids + layout.unused_ids + layout.slices + layout.predictions + keys)
+    )
     others = passed if layout.label is None else [*passed, layout.label]
     untyped: set[str | None] = {
         name for name in others if table.untyped or name in table.partitions
@@ -58,7 +60,7 @@ def table_source(
         watch = features.watch() if features.watch else None
         followed = watch.survey.columns if watch else []
         rest = [*others, *sorted({*names, *followed}.difference(numeric))]
-        rows = batch_rows(_TEXT_WIDTH if layout.text else max(1, layout.width))
+        rows = batch_rows(max(layout.width, table.row_bytes(stored(rest)) // 8))
         for chunk, problems in table.read(stored(numeric), stored(rest), rows):
             if len(chunk) == 0:
                 continue
@@ -71,7 +73,6 @@ def table_source(
                 if not table.numbers.is_proved:
                     ask(table.numbers.learn(cells.with_marks(chunk.select(numeric))))
                 values = _numbers(chunk, table, request, features, problems)
-                values = _as_whole(checked(values, layout, problems))
             if watch:
                 watch.recheck(problems)
             labels = None
@@ -83,7 +84,9 @@ def table_source(
         if watch:
             watch.finish(watch.survey)
 
-    return Source(table.name, layout, batches, doubts=features.doubts)
+    return Source(
+        table.name, layout, batches, doubts=features.doubts, labelled=layout.label is not None
+    )
 
 
 def _with_partitions(chunk: pa.Table, table: Table) -> pa.Table:
@@ -128,13 +131,3 @@ def _transposed(chunk: pa.Table, kind: pa.DataType) -> Matrix:
             strip = slice(start, start + _COLUMNS_PER_COPY)
             parts[-1][:, strip] = by_column[:, strip]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-def _as_whole(values: Matrix) -> Matrix:
-    """Whole numbers that were parsed as float64, such as pixels, in an eighth of the space."""
-    if values.dtype == np.float64 and np.array_equal(values[:8], np.rint(values[:8])):
-        with np.errstate(invalid="ignore"):
-            whole = values.astype(np.int32)
-        if np.array_equal(whole, values):
-            return narrow(whole)
-    return values

@@ -118,7 +118,7 @@ def test_opening_a_store_writes_nothing(store, proxy):
     assert (opened.format, opened.id) == (1, "old")
     assert {request.split()[0] for request in proxy.requests} == {"GET"}
     opened.mark_current_format()
-    assert (store.format, store.id) == (2, "old")
+    assert (store.format, store.id) == (3, "old")
 
 
 @pytest.mark.parametrize(
@@ -303,3 +303,29 @@ def test_credentials_come_from_single_sign_on(location, proxy):
         program = f"from shardscore.storage import open_store; open_store({location!r}).id"
         python(program, HOME=os.getcwd(), AWS_ENDPOINT_URL_SSO=portal)
     assert any(request.startswith("PUT") for request in proxy.requests)
+
+
+def test_a_batch_delete_carries_the_checksum_that_many_servers_demand(store, proxy):
+    def demand_md5(request):
+        if "?delete" in request.path and "Content-MD5" not in request.headers:
+            return 400, "MissingContentMD5"
+        return None
+
+    proxy.fault = demand_md5
+    store.create("folder/a", b"1")
+    store.delete_folder("folder")
+    assert store.names("folder") == []
+
+
+def test_an_upload_whose_completion_conflicts_starts_again(store, proxy, monkeypatch):
+    def conflict_with_the_first(request):
+        if request.command == "POST" and "uploadId" in request.path:
+            completed.append(request.path)
+            return (409, "ConditionalRequestConflict") if request.path == completed[0] else None
+        return None
+
+    monkeypatch.setattr(s3_upload, "PART_BYTES", LEAST_PART_BYTES)
+    monkeypatch.setenv("SHARDSCORE_OUTAGE_SECONDS", "3")
+    proxy.fault, completed = conflict_with_the_first, []
+    assert store.create("a", bytes(LEAST_PART_BYTES + 1))
+    assert (store.size("a"), len(completed)) == (LEAST_PART_BYTES + 1, 2)

@@ -221,8 +221,14 @@ def test_a_truncated_picture_is_rejected_alone():
     assert result.predictions.to_pylist() == whole[:2] + whole[3:]
 
 
+LOADERS = {
+    "parquet": lambda path: pq.read_table(path).column(0).to_pylist(),
+    "safetensors": lambda path: next(iter(safetensors.numpy.load_file(path).values())),
+}
+
+
 @pytest.mark.parametrize("form", ["idx", "npy", "npz", "gz", "parquet", "safetensors"])
-def test_mutated_files_give_a_result_or_a_clean_error(form):
+def test_mutated_files_give_the_rows_that_they_hold_or_a_clean_error(form):
     content, rows = io.BytesIO(), SETS["test"][0][:4]
     save = {"npy": np.save, "npz": np.savez_compressed}
     save |= {"parquet": lambda file, x: pq.write_table(pa.table({"x": x.tolist()}), file)}
@@ -237,9 +243,18 @@ def test_mutated_files_give_a_result_or_a_clean_error(form):
         )
         Path("mutated").write_bytes(mutated)
         try:
-            shardscore.run(SETS["train"], "mutated")
-        except (shardscore.InputError, shardscore.JobFailedError):
+            found = read("mutated")
+        except shardscore.InputError:
             refused += 1
+            continue
+        load = LOADERS.get(form)
+        if load is None:  # These formats have checksums, or nothing but a shape and the values.
+            expected = (
+                np.frombuffer(mutated[-rows.size :], "u1") if form in ("idx", "npy") else rows
+            )
+        else:
+            expected = load("mutated")
+        assert np.ravel(found.rows).tolist() == np.ravel(expected).tolist()
     assert refused > 50
 
 

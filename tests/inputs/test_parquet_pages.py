@@ -110,9 +110,15 @@ def test_a_damaged_file_gives_rows_or_a_clean_error():
     for at in random.choice(headers[10:], 100) + random.integers(0, 40, 100):
         Path("rows").write_bytes(whole[:at] + random.bytes(1) + whole[at + 1 :])
         try:
-            assert len(read("rows").rows) > 0
+            found = read("rows")
         except InputError:
             refused += 1
+            continue
+        # Without checksums, a changed value cannot be told from a true one. Arrow is the judge.
+        stored = pq.read_table("rows").column(1).to_pylist()
+        assert len(found.rows) == len(stored)
+        for at, (row, expected) in enumerate(zip(found.rows, stored, strict=True)):
+            assert at in found.problems or row == expected
     assert refused > 10
 
 

@@ -175,7 +175,8 @@ def test_a_scan_shared_between_threads_keeps_the_earlier_of_equal_rows():
 @pytest.fixture(params=["float32", "tf32"])
 def precision(request, monkeypatch):
     """Tensor cores, imitated by cutting each factor to 10 bits."""
-    from shardscore.workers.compute.tensorflow_runtime import tf
+    import tensorflow as tf
+
     from shardscore.workers.models.knn.screens import accelerated
 
     def cut(values):
@@ -213,7 +214,8 @@ def test_tensorflow_engine_widens_its_search_until_the_answer_is_proven(precisio
 
 
 def test_tensorflow_engine_takes_smaller_tiles_when_memory_runs_out(monkeypatch):
-    from shardscore.workers.compute.tensorflow_runtime import tf
+    import tensorflow as tf
+
     from shardscore.workers.models.knn.screens import accelerated
 
     tiles, program = [], accelerated.program

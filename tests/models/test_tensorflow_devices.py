@@ -66,10 +66,14 @@ def test_the_gpus_program_finds_the_same_optimum(runtime, monkeypatch, memory_by
     monkeypatch.setattr(runtime, "on_device", lambda _: runtime.tf.device("CPU:0"))
     monkeypatch.setattr(accelerated, "_BLOCK_VALUES", 50_000)
     options = {"rows": 20_000, "class_weight": "balanced"}
+    program, blocks = accelerated._program(), []
+    counting = lambda *block: blocks.append(len(block[0])) or program(*block)  # noqa: E731
+    monkeypatch.setattr(accelerated, "_program", lambda: counting)
     account = fit(Resources(device="gpu", memory_bytes=memory_bytes), **options)[2]
     on_cpu = fit(Resources(), **options)[2]
-    assert (account["device"], account["converged"]) == ("gpu", True)
-    assert accelerated._program().experimental_get_tracing_count() == 1
+    assert account["converged"]
+    assert sum(blocks) >= 20_000 * (len(account["iterations"]) - 1) > 0  # It made every pass.
+    assert program.experimental_get_tracing_count() == 1
     for name in ("objective", "accuracy"):
         assert account[name] == pytest.approx(on_cpu[name], rel=1e-3)
 

@@ -1,7 +1,6 @@
 """`--encoder`: what its features give, and that each row is encoded only once."""
 
 import os
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -22,8 +21,10 @@ ENCODED = {role: (np.tanh(rows[:, :4]), labels) for role, (rows, labels) in DATA
 
 
 def rows_encoded(encoder, **options):
+    """Less those of the trial: twice over for a new encoder, and once to know it again."""
+    noted(encoder, "rows")
     shardscore.run(**DATA | options, encoder=encoder)
-    return sum(noted(encoder, "rows"))
+    return sum(noted(encoder, "rows")) - min(TRIAL_ROWS, len((DATA | options)["train"][1]))
 
 
 @pytest.mark.parametrize(
@@ -66,10 +67,9 @@ def test_equal_rows_share_features_whatever_type_their_batch_was_read_in():
 
 def test_a_python_encoders_features_last_only_as_long_as_its_version():
     encoder = counting_model(SQUASH)
-    counts = []
+    counts, module = [], Path(f"{encoder.split(':')[1]}.py")
     for version in (None, None, "a", "a", "b"):
-        if counts:
-            sys.modules[encoder.split(":")[1]].version = version
+        module.write_text(f"{module.read_text()}\nversion = {version!r}\n")
         counts.append(rows_encoded(encoder) > 0)
     assert counts == [True, True, True, False, True]
 
@@ -86,8 +86,8 @@ def test_a_later_job_borrows_the_model_with_its_encoder_but_not_another_version(
     result = shardscore.run(test=DATA["test"][0] * 2, k=1, **later)
     plain = shardscore.run(ENCODED["train"], np.tanh(DATA["test"][0][:, :4] * 2), k=1)
     assert result.predictions.equals(plain.predictions)
-    sys.modules[module].version = "2"
-    with pytest.raises(InputError, match=r"version 2 .* made with version 1"):
+    Path(f"{module}.py").write_text(Path(f"{module}.py").read_text() + "\nversion = 2")
+    with pytest.raises(InputError, match=r"changed from version 1 to 2"):
         shardscore.run(test=DATA["test"][0] * 3, **later)
 
 
@@ -117,7 +117,7 @@ def test_mistakes_in_the_options_are_found_before_the_training_set_is_encoded():
     encoder = counting_model(SQUASH)
     with pytest.raises(InputError, match="only 200 rows"):
         shardscore.run(**DATA, encoder=encoder, k=201)
-    assert sum(noted(encoder, "rows")) == TRIAL_ROWS
+    assert sum(noted(encoder, "rows")) == 2 * TRIAL_ROWS
 
 
 def test_damaged_features_are_encoded_again():

@@ -121,7 +121,7 @@ def test_encoding_is_shared_out_and_survives_a_kill(cluster):
     noted(encoder, "rows")
     until(lambda: len(cluster.workers()) == 2)
     assert cluster.submit(**options | {"k": 3}).wait(120).report["rows"]["scored"] == 90
-    assert noted(encoder, "rows") == []
+    assert sum(noted(encoder, "rows")) == 32  # The trial's, by which the submitter knows it again.
 
 
 def test_an_encoder_over_folders_of_pictures_gives_the_neighbours_of_a_plain_script(cluster):

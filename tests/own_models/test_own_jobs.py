@@ -102,7 +102,8 @@ def test_pictures_of_any_size_are_resized_to_the_model():
         Image.new("RGB", (5 + at, 30), colour).save(f"pictures/{name}/one.png")
     nodes = [("GlobalAveragePool", ["x"], "y", {})]
     model = onnx_model("colour.onnx", nodes, [tensor("x", ["n", 3, 8, 12])], ["y"])
-    assert shardscore.run(test="pictures", model_from=model, classes="red,green,blue").accuracy == 1
+    options = {"classes": "red,green,blue", "input_scale": 1}
+    assert shardscore.run(test="pictures", model_from=model, **options).accuracy == 1
 
 
 def test_rows_that_the_model_cannot_score_are_rejected_with_the_reason():

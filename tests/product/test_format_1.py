@@ -52,7 +52,7 @@ def test_finished_jobs_open_and_their_models_score(jobs):
 def test_an_unfinished_job_resumes(jobs):
     assert jobs[2].status()["shards"] == {"total": 3, "done": 1}
     assert jobs[2].resume(cluster=False).result().predictions.equals(jobs[0].result().predictions)
-    assert open_store().format == 2
+    assert open_store().format == 3
 
 
 def test_a_schedule_keeps_its_history(jobs):

@@ -7,7 +7,6 @@ from scipy import stats
 
 import shardscore
 from shardscore.jobs.evaluate import drift
-from shardscore.jobs.evaluate.ranking import Ranking
 from tests import harness
 
 
@@ -58,9 +57,7 @@ def test_resamples_of_the_same_data_seldom_trip(rows, classes):
             np.abs(now - before).sum() / 2 / rows > 0.1 and drift.mix_p_value(before, now) < level
         )
         for values in values_before:
-            ranking = Ranking()
-            ranking.add(np.append(values, random.random(rows)), np.arange(2 * rows) >= rows)
-            distance, p_value, _ = drift.kolmogorov_smirnov(ranking)
+            distance, p_value, _ = drift.kolmogorov_smirnov([values], [random.random(rows)], 0)
             tripped |= distance > 0.1 and p_value < level
         trips += tripped
     assert trips <= 5

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from shardscore.errors import BrokerError, InputError, ShardscoreError
 from shardscore.jobs.dispatch.broker import Broker
@@ -21,6 +21,7 @@ from shardscore.storage.store import Store
 from shardscore.workers.cluster.processes import MOST_WORKERS, Fleet, WorkerSettings
 
 _START_SECONDS = 120
+_MOST_REDIS_STARTS = 4
 
 
 def redis_program() -> str:
@@ -32,26 +33,37 @@ def redis_program() -> str:
     )
 
 
-@contextmanager
-def private_redis() -> Iterator[str]:
-    """Start Redis on a socket that only this user can reach, and yield its URL."""
-    program = redis_program()
-    # A socket's path has room for about 100 characters.
-    parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="shardscore-", dir=parent) as folder:
+class PrivateRedis:
+    """Redis on a socket that only this user can reach. It holds nothing that cannot be lost."""
+
+    def __init__(self, folder: str) -> None:
+        self.url, self._starts = f"unix://{folder}/redis", 0
         options = ["--port", "0", "--unixsocket", f"{folder}/redis", "--save", "", "--dir", folder]
-        server = subprocess.Popen(
-            [program, *options],
+        self._command = [redis_program(), *options]
+        self._server = self._start()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._starts += 1
+        return subprocess.Popen(
+            self._command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
             preexec_fn=_ending_with_this_process(),
         )
-        try:
-            yield f"unix://{folder}/redis"
-        finally:
-            server.kill()
-            server.wait()
+
+    def keep_running(self) -> None:
+        if self._server.poll() is not None:
+            if self._starts == _MOST_REDIS_STARTS:
+                raise ShardscoreError(
+                    "The private Redis of --workers keeps ending. Check the machine's memory, try "
+                    "redis-server by hand, or drop --workers."
+                )
+            self._server = self._start()
+
+    def close(self) -> None:
+        self._server.kill()
+        self._server.wait()
 
 
 def _ending_with_this_process() -> Callable[[], object] | None:
@@ -64,28 +76,33 @@ def _ending_with_this_process() -> Callable[[], object] | None:
 class PrivateCluster:
     """Give `on_step` to `submit`, and then `run` the job."""
 
-    def __init__(self, broker: Broker, fleet: Fleet, size: int) -> None:
+    def __init__(self, redis: PrivateRedis, broker: Broker, fleet: Fleet, size: int) -> None:
+        self._redis = redis
         self._broker, self._fleet, self._size = broker, fleet, size
         self._feeder, self._all_started = StepFeeder(broker), False
 
     def on_step(self, job: Job, step: Step) -> None:
         """Shards wait until all the workers are up, so that each gets some of a small job."""
-        if step.action is not Action.SCORE or self._are_all_started():
-            self._feeder(job, step)
-        else:
-            add_to_line(self._broker, job, [step])
+        with suppress(BrokerError):  # Reconciling finds the step in the store.
+            if step.action is not Action.SCORE or self._are_all_started():
+                self._feeder(job, step)
+            else:
+                add_to_line(self._broker, job, [step])
 
     def run(self, job: Job, progress: Progress) -> None:
         def mend() -> None:
+            self._redis.keep_running()
             self._fleet.keep(self._size)
             reconcile(self._broker, [job])
 
         _until(self._are_all_started, "The workers did not start in time.", _START_SECONDS)
-        reconcile(self._broker, [job], at_once=True)
+        with suppress(BrokerError):
+            reconcile(self._broker, [job], at_once=True)
         wait(self._broker, job, progress, None, mend)
 
     def _are_all_started(self) -> bool:
         if not self._all_started:
+            self._redis.keep_running()
             self._fleet.keep(self._size)
             if self._fleet.deaths >= 3 * self._size:
                 raise ShardscoreError("The workers end as they start; their logs above say why.")
@@ -100,7 +117,11 @@ def private_cluster(
     if not 1 <= size <= MOST_WORKERS:
         raise InputError(f"--workers must be from 1 to {MOST_WORKERS}, not {size}.")
     with ExitStack() as stack:
-        broker = Broker(stack.enter_context(private_redis()), store)
+        # A socket's path has room for about 100 characters.
+        parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardscore-", dir=parent))
+        redis = stack.enter_context(closing(PrivateRedis(folder)))
+        broker = Broker(redis.url, store)
         stack.callback(broker.close)
 
         def is_up() -> bool:
@@ -116,7 +137,7 @@ def private_cluster(
         fleet.variables["TMPDIR"] = scratch
         stack.callback(fleet.kill)
         fleet.keep(size)
-        yield PrivateCluster(broker, fleet, size)
+        yield PrivateCluster(redis, broker, fleet, size)
 
 
 def _until(condition: Callable[[], object], complaint: str, seconds: float) -> None:

@@ -27,6 +27,8 @@ class Decision(NamedTuple):
     """int32: how many classes come before the true one; NO_RANK if it got no vote."""
     probabilities: Array
     """float64 (rows, classes) on request; otherwise it has no rows."""
+    margin: Array
+    """float64, of two classes' logits: the second's less the first's. Otherwise it is empty."""
 
 
 def decide(
@@ -34,6 +36,7 @@ def decide(
 ) -> Decision:
     """`truth` holds class indexes. One outside 0 to `classes` - 1 is unknown or unseen."""
     count, truth = len(truth), np.array(truth, np.int32)
+    has_margin = classes == 2 and isinstance(scores, Logits) and not scores.are_probabilities
     decision = Decision(
         prediction=np.empty(count, np.int32),
         confidence=np.empty(count),
@@ -41,6 +44,7 @@ def decide(
         label_probability=np.empty(count),
         label_rank=np.empty(count, np.int32),
         probabilities=np.zeros((count if probabilities else 0, classes)),
+        margin=np.empty(count if has_margin else 0),
     )
 
     def decide_part(part: slice) -> None:
@@ -49,6 +53,8 @@ def decide(
         else:
             block = loadable(scores.block(part))
             _decide_logits(block, scores.are_probabilities, truth, part.start, decision)
+            if has_margin:
+                np.subtract(block[:, 1], block[:, 0], out=decision.margin[part], dtype=np.float64)
 
     most = 2**16 if isinstance(scores, Votes) else max(24, min(2**14, 240_000 // classes))
     resources.map(decide_part, resources.batches(count, most, least=min(most, 1024)))

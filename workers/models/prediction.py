@@ -39,6 +39,8 @@ class Logits:
     block: Callable[[slice], Array]
     """The finite (rows, classes) scores of some rows. Several threads may call it at once."""
     are_probabilities: bool = False
+    only_rank: bool = False
+    """Whether they give an order and no probabilities."""
 
     @classmethod
     def of(cls, scores: Array, *, are_probabilities: bool = False) -> "Logits":

@@ -36,3 +36,12 @@ def stratified(labels: Array, size: int, seed: int) -> Array:
     chosen = np.zeros(len(labels), np.bool_)
     chosen[order[spare[turns[:size]]]] = True
     return chosen
+
+
+def whole_groups(labels: Array, groups: Array, size: int, seed: int) -> Array:
+    """Groups until they hold `size` rows, but never the last group of a class."""
+    turns = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
+    last_turns = np.zeros(labels.max() + 1, turns.dtype)
+    np.maximum.at(last_turns, labels, turns)
+    spare = ~np.isin(turns, last_turns[labels])
+    return np.asarray(spare & (turns <= np.sort(turns[spare])[:size].max(initial=-1)))

@@ -21,8 +21,22 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
+def bare_name(name: str) -> str:
+    """`PatientId` and `patient_id` are alike but for case and punctuation."""
+    return "".join(words(name))
+
+
 def last_word(name: str) -> str:
     return "".join(words(name)[-1:])
+
+
+def is_unnamed(name: str) -> bool:
+    """Whether pandas or R made up the name, for an index."""
+    return bool(re.fullmatch(r"|__index_level_\d+__|unnamed: \d+(\.\d+)?", fold(name)))
+
+
+def is_named_as_id(name: str) -> bool:
+    return fold(name) in ("id", "index", "idx") or last_word(name) == "id"
 
 
 class ColumnNames:
@@ -43,6 +57,11 @@ class ColumnNames:
 
     def find_all(self, names: tuple[str, ...] | list[str]) -> list[str]:
         return [found for name in names if (found := self.find(name)) is not None]
+
+    def require_all(self, names: tuple[str, ...], option: str) -> list[str]:
+        return [
+            self.require(name, f"Check {option}, and that every file has it.") for name in names
+        ]
 
     def require(self, name: str, remedy: str) -> str:
         if (found := self.find(name)) is not None:

@@ -8,7 +8,7 @@ from itertools import takewhile
 from shardscore.errors import InputError
 from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.columns.features import Features, choose_features, named_features
-from shardscore.storage.readers.columns.names import ColumnNames, fold, last_word
+from shardscore.storage.readers.columns.names import ColumnNames, fold, is_named_as_id
 from shardscore.storage.readers.columns.numbers import mostly_numeric
 from shardscore.storage.readers.formats.tables import Table
 from shardscore.storage.readers.source import MOST_COLUMNS, Request, check_width
@@ -27,16 +27,16 @@ def choose_roles(
     columns = ColumnNames(table.name, names)
 
     def look_up(option: str, given: tuple[str, ...], *, required: bool) -> list[str]:
-        if not required:
-            return columns.find_all(given)
-        return [columns.require(n, f"Check {option}, and that every file has it.") for n in given]
+        return columns.require_all(given, option) if required else columns.find_all(given)
 
     no_ids, is_test = request.ids == ("none",), request.role == "test"
-    ids = [] if no_ids else look_up("--id", request.ids, required=is_test)
-    slices = look_up("--slice", request.slices, required=is_test)
+    ids = [] if no_ids else look_up("--id", request.ids, required=is_test or bool(like))
+    slices = look_up("--slice", request.slices, required=is_test or bool(like))
     ignored = look_up("--ignore", request.ignore, required=like is None)
     predictions = look_up("--prediction", request.predictions, required=True)
-    claimed = {*ids, *slices, *ignored, *predictions}
+    stated_key = request.join and request.separate_labels and request.join.partition("=")[0]
+    keys = columns.find_all([stated_key] if stated_key else [])
+    claimed = {*ids, *slices, *ignored, *predictions, *keys}
     label = _label(table, columns, request, claimed)
     named = _given_features(table, columns, request)
     if label in (named or ()):
@@ -49,7 +49,7 @@ def choose_roles(
         named, others = others, []
     indexes = set(_stored_indexes(table))
     if not no_ids:
-        indexes |= {name for name in others if _is_named_as_id(name)}
+        indexes |= {name for name in others if is_named_as_id(name)}
         indexes |= set(columns.find_all(like.ids if like else ()))
     indexes -= set(columns.find_all(request.accept))
     candidates = [name for name in others if name not in indexes]
@@ -61,12 +61,16 @@ def choose_roles(
     left_out = [f"column {name!r} (ignored)" for name in ignored] + features.left_out
     if request.ids:
         left_out += [f"column {name!r} (an index)" for name in found]
+    ids = ids if request.ids else found
+    used = {label, *ids, *dict(features.widths)}
+    spare = [name for name in names if name not in used and request.with_all_ids and not no_ids]
     layout = Layout(
         features=features.widths,
         named=table.named,
         columns=names,
         label=label,
-        ids=ids if request.ids else found,
+        ids=ids,
+        unused_ids=list(filter(is_named_as_id, spare)),
         slices=slices,
         predictions=predictions,
         image_shape=next(reversed(features.pictures.values()), None),
@@ -118,17 +122,13 @@ def _stored_indexes(table: Table) -> list[str]:
     ]
 
 
-def _is_named_as_id(name: str) -> bool:
-    return fold(name) in ("id", "index", "idx") or last_word(name) == "id"
-
-
 def _label(table: Table, columns: ColumnNames, request: Request, taken: set[str]) -> str | None:
     names: list[str] = table.sample.column_names
     like, wanted = request.like, request.label or "label"
     if not table.named and like and len(names) in (like.width, len(like.features)):
         return None
     if (found := columns.find(wanted)) is not None or request.separate_labels:
-        return found
+        return None if request.separate_labels and found in taken else found
     if like and like.label in names and set(names) <= set(like.columns):
         return like.label
     if re.fullmatch(r"-?\d+", wanted) and -len(names) <= int(wanted) < len(names):

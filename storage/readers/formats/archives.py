@@ -14,10 +14,11 @@ def feature_key(name: str, archive: Archive, request: Request) -> str:
     if request.features:
         found = _matching(archive, request.features, request.role)
     else:
+        labels = ("y", *_LABEL_NAMES)
         found = (
             _matching(archive, ("x",), request.role)
             or _matching(archive, (*_FEATURE_NAMES, request.role), request.role)
-            or list(archive)
+            or [key for key in archive if not _matching({key: archive[key]}, labels, request.role)]
         )
     return _only(name, archive, found, "features", "--features")
 

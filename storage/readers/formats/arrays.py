@@ -13,13 +13,11 @@ from shardscore.storage.readers import pictures
 from shardscore.storage.readers.source import (
     Batch,
     Matrix,
-    Problems,
     Request,
     Source,
     Span,
     batch_rows,
     check_width,
-    checked,
     narrow,
 )
 from shardscore.storage.schema import Layout
@@ -135,8 +133,7 @@ def array_source(array: ArrayRows, request: Request, span: Span | None = None) -
         for chunk in array.read(start, stop, batch_rows(max(width, math.prod(stored)))):
             if request.image_size and shape != stored:
                 chunk = pictures.resize_pixels(chunk, request.image_size)
-            problems: Problems = {}
             values = narrow(np.ascontiguousarray(chunk).reshape(len(chunk), width))
-            yield Batch(checked(values, layout, problems), problems, origin=name)
+            yield Batch(values, {}, origin=name)
 
     return Source(name, layout, batches, rows=stop - start)

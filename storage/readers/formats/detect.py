@@ -12,6 +12,7 @@ from shardscore.storage.readers.formats.unread import refuse_unread
 from shardscore.storage.readers.source import Request, Span
 
 _PARQUET_MAGIC = b"PAR1"
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _ARROW_MAGICS = (b"ARROW1", b"\xff\xff\xff\xff")
 
 
@@ -24,11 +25,22 @@ def open_arrays(file: InputFile) -> Archive | None:
         return {"": partial(npy.file_array, file)}
     if file.head.startswith(ZIP_MAGIC):
         return npz.npz_arrays(file)
-    if file.head.startswith(b"\x89HDF"):
+    if _is_hdf5(file):
         from shardscore.storage.readers.formats.hdf5 import hdf5_arrays
 
         return hdf5_arrays(file)
     return None
+
+
+def _is_hdf5(file: InputFile) -> bool:
+    """Its signature may follow a user's block of 512 bytes, or of twice that, and so on."""
+    places = [0, *(2**power for power in range(9, file.version.size.bit_length()))]
+    if any(file.head.startswith(_HDF5_MAGIC, place) for place in places):
+        return True
+    if has_types(file) or not (b"\0" * 64 in file.head or file.name.endswith((".h5", ".hdf5"))):
+        return False
+    with file.open() as stream:
+        return any(stream.seek(place) and stream.read(8) == _HDF5_MAGIC for place in places)
 
 
 def has_types(file: InputFile) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import h5py
@@ -13,6 +14,8 @@ from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import arrays
 from shardscore.storage.readers.formats.arrays import Archive, ArrayRows
 from shardscore.storage.readers.source import Matrix
+
+_MOST_ARRAYS = 100_000  # Links can multiply a few arrays without end.
 
 
 @contextmanager
@@ -25,27 +28,31 @@ def _opened(file: InputFile) -> Iterator[Any]:
 
 
 def hdf5_arrays(file: InputFile) -> Archive:
-    keys: list[str] = []
-
-    def visit(key: str, item: Any) -> None:
-        if "pandas_type" in item.attrs:
-            raise InputError(
-                f"{file.name} is a pandas HDF store, which is not read. Convert it: "
-                f"pandas.read_hdf({file.name!r}).to_parquet('data.parquet')"
-            )
-        if isinstance(item, h5py.Dataset) and item.shape:
-            keys.append(key)
+    def keys(group: Any, prefix: str, above: list[Any]) -> Iterator[str]:
+        """Links count as what they lead to. One to another file is refused when it is wanted."""
+        for name in group:
+            if isinstance(group.get(name, getlink=True), h5py.ExternalLink):
+                yield prefix + name
+            elif "pandas_type" in getattr(item := group.get(name), "attrs", ()):
+                raise InputError(
+                    f"{file.name} is a pandas HDF store, which is not read. Convert it: "
+                    f"pandas.read_hdf({file.name!r}).to_parquet('data.parquet')"
+                )
+            elif isinstance(item, h5py.Group) and item not in above:
+                yield from keys(item, f"{prefix}{name}/", [*above, item])
+            elif isinstance(item, h5py.Dataset) and item.shape:
+                yield prefix + name
 
     with _opened(file) as root:
-        root.visititems(visit)
-    return {key: partial(_data_set, file, key) for key in keys}
+        found = islice(keys(root, "", [root]), _MOST_ARRAYS)
+        return {key: partial(_data_set, file, key) for key in found}
 
 
 def _data_set(file: InputFile, key: str) -> ArrayRows:
     name = f"{file.name} ({key})"
     with _opened(file) as root:
-        data = root[key]
-        if data.external or data.is_virtual:
+        is_elsewhere = isinstance(root.get(key, getlink=True), h5py.ExternalLink)
+        if is_elsewhere or (data := root[key]).external or data.is_virtual:
             raise InputError(f"{name} keeps its values in other files. Save them in this one.")
         shape, is_text = data.shape, h5py.check_string_dtype(data.dtype) is not None
         dtype = np.dtype("S1") if is_text and data.dtype == object else data.dtype

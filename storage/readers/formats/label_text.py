@@ -6,8 +6,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardscore.errors import InputError
-from shardscore.storage.columns import single_chunk
-from shardscore.storage.readers.columns.images import holds_paths
 from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import text
@@ -31,8 +29,6 @@ def text_labels(file: InputFile, request: Request, rows: int | None) -> pa.Table
         names = ["path", "label"]
     else:
         table = table.slice(1)
-        if len(names) == 2 and holds_paths(single_chunk(table.column(0))):
-            names[0] = "path"
     return pa.table(list(map(_without_exponents, table.columns)), names)
 
 

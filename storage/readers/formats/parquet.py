@@ -21,7 +21,7 @@ from shardscore.storage.readers.files import InputFile, unreadable
 from shardscore.storage.readers.formats.parquet_groups import GroupDecoder
 from shardscore.storage.readers.formats.tables import Table, stored_index, typed_table
 from shardscore.storage.readers.parallel import one_ahead, reading_threads
-from shardscore.storage.readers.source import MOST_FEATURES, Request, Span, even_spans
+from shardscore.storage.readers.source import MOST_FEATURES, Request, Span, batch_rows, even_spans
 
 _HELD_VALUES = 2**26
 """How many decoded values all threads together may hold. Larger row groups are streamed."""
@@ -121,6 +121,10 @@ class _Reader:
         groups = self._groups()
         if not groups:
             return
+        width = max(
+            width, self._stored_row_bytes(groups, names) // 4, 2**21 // rows if columns else 0
+        )
+        rows = min(rows, 2 * batch_rows(width))
         if columns is None:
             yield from self._first_look(groups, names, max(1, min(rows, 2**22 // max(1, width))))
             return
@@ -137,6 +141,16 @@ class _Reader:
                     _paused.append((key, _Cursor(position, [part], cursor.rest)))
                 return
             position += len(part)
+
+    def _stored_row_bytes(self, groups: list[int], names: list[str]) -> int:
+        """Of the text and pictures, in the row group where they are longest."""
+        wanted, schema = set(names), self._metadata.schema
+        leaves = [at for at, name in enumerate(self._leaves) if name in wanted]
+        leaves = [at for at in leaves if schema.column(at).physical_type == "BYTE_ARRAY"]
+        return max(
+            int(sum(group.column(at).total_uncompressed_size for at in leaves) // group.num_rows)
+            for group in map(self._metadata.row_group, groups)
+        )
 
     def _first_look(self, groups: list[int], names: list[str], rows: int) -> Iterator[pa.Table]:
         decoder = GroupDecoder(self._file, self._metadata, names, rows)

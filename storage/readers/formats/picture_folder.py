@@ -10,6 +10,7 @@ from shardscore.storage.columns import texts
 from shardscore.storage.readers import pictures
 from shardscore.storage.readers.doubts import Doubt
 from shardscore.storage.readers.files import InputFile, is_remote
+from shardscore.storage.readers.folders import SPLITS
 from shardscore.storage.readers.parallel import REMOTE_THREADS, reading_threads
 from shardscore.storage.readers.source import (
     Batch,
@@ -23,7 +24,6 @@ from shardscore.storage.readers.source import (
 from shardscore.storage.schema import InputRange, Layout
 
 PATH, LABEL, IMAGE = "path", "label", "image"
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
 def picture_source(name: str, files: list[InputFile], request: Request) -> Source:
@@ -75,8 +75,6 @@ def picture_batches(
         pixels = pictures.decode_pictures(
             part, InputFile.read, layout.image_shape, request, problems, where=name
         )
-        if request.role == "train":  # A row's number would not lead anybody to its file.
-            problems = {row: f"{why} ({part[row].name})" for row, why in problems.items()}
         columns = {PATH: texts([file.relative_path for file in part])}
         if layout.label:
             columns[LABEL] = texts(list(map(_class_of, part)))
@@ -100,7 +98,7 @@ def _class_doubts(name: str, files: list[InputFile]) -> list[Doubt]:
         top, *below = folder.split("/")
         inner[top].update(below[:1])
     alike = len(set.intersection(*inner.values())) > 1
-    if not alike and not {top.lower() for top in inner} <= _SPLITS:
+    if not alike and not {top.lower() for top in inner} <= SPLITS.keys():
         return []
     tops = sorted(inner)
     return [

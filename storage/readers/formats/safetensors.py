@@ -32,9 +32,12 @@ def safetensors_arrays(file: InputFile) -> Archive:
     with file.open() as stream:
         try:
             header = json.loads(stream.read(8 + min(length, 2**27))[8:])
-        except (ValueError, RecursionError):
-            raise OSError("its header is not JSON") from None
-    header.pop("__metadata__", None)
+            header.pop("__metadata__", None)
+            end = max((int(entry["data_offsets"][1]) for entry in header.values()), default=0)
+        except (ValueError, RecursionError, LookupError, TypeError, OverflowError):
+            raise OSError("its header is damaged") from None
+    if not file.packed:
+        arrays.check_size(file.name, 8 + length + end, file.version.size)
     return {key: partial(_tensor, file, key, entry, 8 + length) for key, entry in header.items()}
 
 
@@ -47,8 +50,7 @@ def _tensor(file: InputFile, key: str, entry: Any, data_start: int) -> ArrayRows
         raise InputError(f"{name} is of a type that is not read. Save it as float32.") from None
     arrays.check_header(name, shape, dtype)
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
-    end = last if file.packed else min(last, file.version.size)
-    arrays.check_size(name, shape[0] * row_bytes, end - first)
+    arrays.check_size(name, shape[0] * row_bytes, last - first)
 
     def read(start: int, stop: int, rows: int) -> Iterator[Matrix]:
         with file.open() as stream:

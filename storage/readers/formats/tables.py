@@ -48,6 +48,10 @@ class Table:
     class_names: dict[str, list[str]] = field(default_factory=dict)
     """For each column of codes, the names that the file gives to 0, 1, ..."""
 
+    def row_bytes(self, columns: list[str]) -> int:
+        """What a row of these columns takes, judging by the first rows."""
+        return int(self.sample.select(columns).nbytes // max(1, len(self.sample)))
+
 
 def typed_table(name: str, schema: pa.Schema, batches: Batches, decimal: str | None) -> Table:
     def read(features: list[str], others: list[str], rows: int) -> Chunks:

@@ -1,13 +1,13 @@
 """The two predictors that are built on a search: nearest rows alone, and a vote among them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.knn.folds import FoldFilter
-from shardscore.workers.models.knn.search import NeighbourSearch
+from shardscore.workers.models.knn.search import Neighbours
 from shardscore.workers.models.knn.vote import VotingRules, vote
 from shardscore.workers.models.prediction import NO_DIRECTION, Prediction
 
@@ -22,15 +22,11 @@ def class_weights(labels: Array, classes: int, weighting: str | None) -> Array:
 
 @dataclass(frozen=True)
 class NearestRows:
-    search: NeighbourSearch
-    folds: FoldFilter | None = None
-    """If given, a row's neighbours come only from other folds."""
+    find: Callable[[Array, Array], Neighbours]
+    """From rows and their numbers, which tell their folds."""
 
     def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        if self.folds:
-            found = self.folds.find(self.search, features, row_numbers)
-        else:
-            found = self.search.find(features)
+        found = self.find(features, row_numbers)
         columns = {"neighbours": found.rows, "distances": found.distances}
         return Prediction(None, columns, dict.fromkeys(found.directionless.tolist(), NO_DIRECTION))
 

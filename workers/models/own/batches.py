@@ -14,7 +14,7 @@ from shardscore.workers.models.own.batch_size import BatchSize, is_out_of_memory
 from shardscore.workers.models.own.forms.base import LoadedModel
 from shardscore.workers.models.own.inputs import Feeder, picture_size
 from shardscore.workers.models.own.outputs import as_rows, choose_output
-from shardscore.workers.models.own.tracebacks import summary
+from shardscore.workers.models.own.tracebacks import model_error, summary
 from shardscore.workers.models.own.usage import ModelSetup
 
 # A failed batch is cut in this many parts. Halving would call the model twice for each row when all
@@ -49,9 +49,16 @@ class Outputs:
 
 class BatchRunner:
     def __init__(
-        self, model: LoadedModel, setup: ModelSetup, resources: Resources, width: int | None = None
+        self,
+        model: LoadedModel,
+        setup: ModelSetup,
+        resources: Resources,
+        width: int | None = None,
+        *,
+        with_label: bool,
     ) -> None:
         """`width` is how many values the model must give for a row, once that is known."""
+        self._label = model.label_output if with_label else None
         self._model, self._output, self._width = model, setup.output, width
         self._feeder = Feeder(model, setup)
         most_rows = resources.memory_bytes // (_row_bytes(model, setup) * _MEMORY_PER_INPUT_BYTE)
@@ -74,6 +81,8 @@ class BatchRunner:
         count, started = batch.stop - batch.start, time.perf_counter()
         try:
             outputs.parts.append((batch, self._call(rows[batch])))
+        except SystemExit as error:
+            raise model_error("The model called sys.exit", error) from error
         except Exception as error:
             if count == 1:
                 outputs.raised[batch.start] = _reason(error)
@@ -93,8 +102,11 @@ class BatchRunner:
 
     def _call(self, rows: Array) -> Array:
         batch = self._feeder.feed(rows)
-        output = choose_output(self._model.run(batch), self._output)
-        values = as_rows(output, len(batch[0]))[: len(rows)]
+        outputs, names = self._model.run(batch), self._model.class_names
+        values = as_rows(choose_output(outputs, self._output), len(batch[0]), names)
+        if self._label:
+            values = np.hstack([values, as_rows(outputs[self._label], len(values), names)])
+        values = values[: len(rows)]
         self._width = self._width or values.shape[1]
         if values.shape[1] != self._width:
             raise InputError(

@@ -24,12 +24,14 @@ class Feeder:
 
     def __init__(self, model: LoadedModel, setup: ModelSetup) -> None:
         self._inputs, self._setup = model.inputs, setup
+        self._order: list[int] | None = None
         _check_text(model.inputs, setup)
         if len(model.inputs) > 1:
-            self._columns = _match_columns(model.inputs, setup.rows)
+            self._columns = _match_columns([input.name for input in model.inputs], setup.rows)
             self._arrange = _as_shape([math.prod(setup.rows.shape)])
         else:
             self._columns = [slice(None)]
+            self._order = _fitted_order(model.feature_names, setup.rows)
             self._arrange = _arrangement(model.inputs[0], setup.rows, model.channels_first)
         self.fixed_rows = (model.inputs[0].shape or (None,))[0]
         """The one batch size that the model takes, if it has one."""
@@ -37,7 +39,7 @@ class Feeder:
     def feed(self, rows: Array) -> list[Array]:
         if self.fixed_rows and len(rows) < self.fixed_rows:
             rows = np.pad(rows, ((0, self.fixed_rows - len(rows)), (0, 0)), mode="edge")
-        values = self._normalise(self._arrange(rows))
+        values = self._normalise(rows[:, self._order] if self._order else self._arrange(rows))
         return [
             _cast(_fit_axes(values[:, columns] if values.ndim > 1 else values, input), input)
             for input, columns in zip(self._inputs, self._columns, strict=True)
@@ -89,21 +91,53 @@ def _check_text(inputs: list[ModelInput], setup: ModelSetup) -> None:
         raise InputError("the rows are text, so the --input-... options cannot be applied.")
 
 
-def _match_columns(inputs: list[ModelInput], rows: RowFormat) -> list[slice]:
-    """Where each input's column lies in a row. Exporters turn a name's punctuation into `_`."""
+def _match_columns(names: Sequence[str], rows: RowFormat) -> list[slice]:
+    """Where each named column lies in a row."""
+    places = _column_places(rows)
+    found = [places.get(name) or places.get(_exported(name)) for name in names]
+    if missing := [name for name, place in zip(names, found, strict=True) if not place]:
+        raise InputError(
+            f"it takes {len(names)} columns by name, and there is none for "
+            f"{', '.join(map(repr, missing[:10]))} among the features. Check --features, or feed "
+            "it in a python:MODULE:NAME model."
+        )
+    return list(filter(None, found))
+
+
+def _column_places(rows: RowFormat) -> dict[str, slice]:
     stops = accumulate(width for _, width in rows.columns)
     places: dict[str, slice] = {}
     for (name, width), stop in zip(rows.columns, stops, strict=True):
         places[name] = slice(stop - width, stop)
-        places.setdefault(re.sub(r"\W", "_", name), places[name])
-    missing = [input for input in inputs if input.name not in places]
-    if missing:
-        raise InputError(
-            f"it has {len(inputs)} inputs, and each needs a feature column of its name. There is "
-            f"none for {_names(missing)}. Check --features, or feed it in a python:MODULE:NAME "
-            "model."
-        )
-    return [places[input.name] for input in inputs]
+        places.setdefault(_exported(name), places[name])
+    return places
+
+
+def _exported(name: str) -> str:
+    """Exporters turn a name's punctuation into `_`."""
+    return re.sub(r"\W", "_", name).casefold()
+
+
+def _fitted_order(names: Sequence[str], rows: RowFormat) -> list[int] | None:
+    """The columns that a model was fitted on. None if it and the rows have no name in common."""
+    if _column_places(rows).keys().isdisjoint(map(_exported, names)):
+        return None
+    return [place.start for place in _match_columns(names, rows)]
+
+
+def pixel_range_is_open(model: LoadedModel, setup: ModelSetup, rows: Array) -> bool:
+    """Whether 8-bit pixels go to a model that may want them from 0 to 1, and nothing says."""
+    shape, dtype = model.inputs[0].shape, model.inputs[0].dtype
+    if setup.scale is not None or max([0, *setup.mean, *setup.std]) > 1 or setup.rows.text:
+        return False
+    if dtype is None:  # A Python model sees to it itself, unless it is given a mean on 0 to 1.
+        takes_pictures = bool(setup.mean or setup.std) and len(setup.rows.shape) > 1
+    else:
+        in_colour = shape and len(shape) == 4 and PictureShape.of(shape[1:])
+        takes_pictures = dtype.kind == "f" and bool(in_colour or picture_size(model))
+    if not takes_pictures or model.rescales:
+        return False
+    return bool(rows.min() >= 0 and 1 < rows.max() <= 255 and (rows % 1 == 0).all())
 
 
 def _arrangement(
@@ -177,7 +211,7 @@ def _along_channels(numbers: list[float], option: str, values: Array) -> Array:
 
 
 def _cast(values: Array, input: ModelInput) -> Array:
-    dtype = _steady_dtype(values) if input.dtype is None else input.dtype
+    dtype = steady_dtype(values.dtype, values.shape[1:]) if input.dtype is None else input.dtype
     with np.errstate(over="ignore", invalid="ignore"):
         cast = np.ascontiguousarray(values, dtype)
     if dtype.kind in "iub" and dtype != values.dtype and not np.array_equal(cast, values):
@@ -185,10 +219,10 @@ def _cast(values: Array, input: ModelInput) -> Array:
     return cast
 
 
-def _steady_dtype(values: Array) -> np.dtype[Any]:
-    """Whole numbers are read into the narrowest type, in which a model's sums would wrap round."""
-    is_picture = values.ndim > 2 and values.dtype == np.uint8
-    return np.dtype(np.float64) if values.dtype.kind in "iu" and not is_picture else values.dtype
+def steady_dtype(dtype: np.dtype[Any], row_shape: Sequence[int]) -> np.dtype[Any]:
+    """The type that a Python model gets. In the narrowest whole type, its sums would wrap round."""
+    is_picture = len(row_shape) > 1 and dtype == np.uint8
+    return np.dtype(np.float64) if dtype.kind in "iu" and not is_picture else dtype
 
 
 def _names(inputs: list[ModelInput]) -> str:

@@ -1,14 +1,12 @@
-"""From a model's outputs to one row of numbers for each row, and from those to class scores."""
+"""From a model's outputs to one row of numbers for each row."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
-
-# Wide enough for the rounding of float16 and of quantised models.
-_PROBABILITY_TOLERANCE = 0.01
-# Stands in for the logit -inf, as in the logarithm of a probability of 0.
-_LOWEST_LOGIT = -1e30
 
 
 def choose_output(outputs: dict[str, Array], wanted: str | None) -> Array:
@@ -25,8 +23,14 @@ def choose_output(outputs: dict[str, Array], wanted: str | None) -> Array:
     return candidates[0]
 
 
-def as_rows(output: Array, rows: int) -> Array:
-    """The output as a (rows, width) array of its own, since a model may reuse its buffer."""
+def as_rows(output: Array, rows: int, class_names: Sequence[Any]) -> Array:
+    """The output as a (rows, width) array of its own, since a model may reuse its buffer.
+
+    Words become their places among the model's class names.
+    """
+    if output.dtype.kind in "OU" and class_names:
+        places = {name: place for place, name in enumerate(class_names)}
+        output = np.vectorize(places.__getitem__, [np.int64])(output)
     if output.dtype.kind not in "fiub":
         raise InputError(
             "its output does not hold numbers. It must give scores, as `predict_proba` does, and "
@@ -37,28 +41,4 @@ def as_rows(output: Array, rows: int) -> Array:
             f"it gave an output of shape {output.shape} for {rows} rows. It must give a row of "
             "numbers for each."
         )
-    return output.reshape(rows, -1).copy()
-
-
-def are_fractions(values: Array) -> Array:
-    """For each row, whether all its values lie from 0 to 1, but for rounding."""
-    return np.asarray((values.min(axis=1) >= -1e-6) & (values.max(axis=1) <= 1 + 1e-6))
-
-
-def are_probabilities(values: Array) -> Array:
-    """For each row, whether it could be a distribution over classes, or one class's probability."""
-    in_range = are_fractions(values)
-    if values.shape[1] == 1:
-        return in_range
-    with np.errstate(over="ignore", invalid="ignore"):
-        totals = values.sum(axis=1, dtype=np.float64)
-    return np.asarray(in_range & (np.abs(totals - 1) <= _PROBABILITY_TOLERANCE))
-
-
-def class_scores(values: Array, probabilities: bool) -> Array:
-    """A score for every class. A single output is that of the second of two classes."""
-    scores = values.clip(0, 1) if probabilities else values.clip(_LOWEST_LOGIT, None)
-    if scores.shape[1] > 1:
-        return scores
-    second = scores.astype(np.float64)
-    return np.hstack([1 - second if probabilities else np.zeros_like(second), second])
+    return output.reshape(rows, -1).astype(np.float64 if output.itemsize > 8 else output.dtype)

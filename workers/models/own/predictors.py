@@ -1,7 +1,5 @@
 """A user's model as a predictor: a classifier that gives scores, or an encoder of features."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from shardscore.array_type import Array
@@ -9,10 +7,14 @@ from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
 from shardscore.workers.models.own.batches import BatchRunner
 from shardscore.workers.models.own.forms.base import LoadedModel
-from shardscore.workers.models.own.outputs import are_probabilities, class_scores
+from shardscore.workers.models.own.scores import (
+    are_fractions,
+    are_probabilities,
+    read_scores,
+)
 from shardscore.workers.models.own.tracebacks import model_error
-from shardscore.workers.models.own.usage import TrialResult
-from shardscore.workers.models.prediction import Logits, Prediction
+from shardscore.workers.models.own.usage import Reading, TrialResult
+from shardscore.workers.models.prediction import Prediction
 
 _NOT_PROBABILITIES = (
     "the model's outputs are not probabilities, as they were in its trial; if they are logits, "
@@ -32,13 +34,10 @@ class TriedModel:
         resources: Resources,
     ) -> None:
         """`good_row` is a batch of one row, which the model scored in its trial."""
-        if model.version != trial.version:
-            raise InputError(
-                f"This worker has version {model.version} of {name}, but the job was made with "
-                f"version {trial.version}. Give the workers the same code, and restart them."
-            )
         self.trial, self._name, self._good_row = trial, name, good_row
-        self._runner = BatchRunner(model, trial.setup, resources, trial.width)
+        self._runner = BatchRunner(
+            model, trial.setup, resources, trial.width, with_label=trial.with_label
+        )
 
     def outputs(self, rows: Array) -> tuple[Array, dict[int, str]]:
         """The model's values for each row, and the rows for which it raised an error."""
@@ -50,21 +49,36 @@ class TriedModel:
 
 
 class OwnClassifier:
-    def __init__(self, model: TriedModel, output_of_class: Sequence[int]) -> None:
-        """`output_of_class` says, for each of the job's classes, which output is its score."""
-        self._model, self._output_of_class = model, np.array(output_of_class)
+    def __init__(self, model: TriedModel, reading: Reading) -> None:
+        self._model, self._reading = model, reading
 
     def predict(self, features: Array, row_numbers: Array) -> Prediction:
+        reading, answers = self._reading, None
         values, rejected = self._model.outputs(features)
-        probabilities = self._model.trial.are_probabilities
         # A logit of -inf only rules its class out, so it is the highest score that must be finite.
         _reject_unless_finite(values.max(axis=1, keepdims=True), rejected)
-        if probabilities:
-            for row in np.flatnonzero(~are_probabilities(values)).tolist():
+        if reading.answer_of_class:
+            values[list(rejected), -1] = reading.answer_of_class[0]
+            values, answers = values[:, :-1], self._classes_of(values[:, -1])
+        if reading.scale == "probabilities":
+            is_stated = self._model.trial.setup.scores is not None
+            probable = are_fractions(values) if is_stated else are_probabilities(values)
+            for row in np.flatnonzero(~probable).tolist():
                 rejected.setdefault(row, _NOT_PROBABILITIES)
         values[list(rejected)] = 0
-        scores = class_scores(values, probabilities).take(self._output_of_class, axis=1)
-        return Prediction(Logits.of(scores, are_probabilities=probabilities), rejected=rejected)
+        return read_scores(values, answers, reading, rejected)
+
+    def _classes_of(self, answers: Array) -> Array:
+        known = np.array(self._reading.answer_of_class)
+        order = np.argsort(known)
+        classes = order.take(np.searchsorted(known[order], answers), mode="clip")
+        for unknown in answers[known[classes] != answers]:
+            raise InputError(
+                f"The model predicts {unknown:g}, which is not among the classes that its trial "
+                "and the first labels showed. Name them all with --classes or, if its output is a "
+                "score, say which kind with --model-scores."
+            )
+        return np.asarray(classes, np.int32)
 
 
 class Encoder:
@@ -74,7 +88,6 @@ class Encoder:
     def predict(self, features: Array, row_numbers: Array) -> Prediction:
         values, rejected = self._model.outputs(features)
         _reject_unless_finite(values, rejected)
-        values[list(rejected)] = 0
         return Prediction(None, {"features": values}, rejected)
 
 

@@ -1,7 +1,5 @@
 """Trying a model on one small batch, so that a job that cannot work fails before it starts."""
 
-import math
-
 import numpy as np
 from msgspec.structs import replace
 
@@ -10,12 +8,12 @@ from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
 from shardscore.workers.models.own.batches import BatchRunner, Outputs
 from shardscore.workers.models.own.forms.base import LoadedModel
-from shardscore.workers.models.own.outputs import are_probabilities
 from shardscore.workers.models.own.tracebacks import model_error
 from shardscore.workers.models.own.usage import ModelSetup, TrialResult
 
 TRIAL_ROWS = 32
 _TRIAL_PICTURES, _LARGE_ROW_VALUES = 8, 2**15
+_SIGNATURE_COLUMNS = 64
 _BATCHES = 2  # The first is slow, so only the second shows what a row costs.
 
 
@@ -32,19 +30,29 @@ def try_model(
     resources: Resources,
     *,
     classifies: bool,
-) -> TrialResult:
-    """Find out what the model gives. It fails the trial only if it fails on every row."""
+) -> tuple[TrialResult, Array]:
+    """What the model gives, and its usable outputs. It fails only if it fails on every row."""
+    with_label = classifies and model.label_output not in (None, setup.output)
+
+    def run(setup: ModelSetup) -> Outputs:
+        return BatchRunner(model, setup, resources, with_label=with_label).run(rows, _BATCHES)
+
     try:
-        setup, outputs = _first_setup_that_runs(model, setup, rows, resources)
+        outputs = run(setup)
+        # A model that states no input shape gets pictures as they are, or flat if it takes none so.
+        if not outputs.parts and model.inputs[0].shape is None and len(setup.rows.shape) > 1:
+            flat = replace(setup, rows=replace(setup.rows, shape=[rows.shape[1]]))
+            if (flat_outputs := run(flat)).parts:
+                setup, outputs = flat, flat_outputs
     except InputError as error:
         raise InputError(f"Cannot use {name}: {error}") from None
     if not outputs.parts:
         assert outputs.first_error
         headline = f"{name} failed on each of the {len(rows)} rows that it was tried on"
         raise model_error(headline, outputs.first_error)
+
     sample = outputs.parts[0][1]
-    width, dtype = sample.shape[1], np.promote_types(sample.dtype, np.float32).name
-    values = outputs.gathered(len(rows), width, dtype)
+    values = outputs.gathered(len(rows), sample.shape[1], sample.dtype.name)
     usable = np.isfinite(values.max(axis=1))
     usable[list(outputs.raised)] = False
     if not usable.any():
@@ -52,37 +60,38 @@ def try_model(
             f"{name} gave NaN or infinity for each of the {len(rows)} rows that it was tried on. "
             "Check --input-scale, --input-mean and --input-std."
         )
-    if classifies and width == 1 and sample.dtype.kind != "f":
-        raise InputError(
-            f"{name} gives one whole number for a row, which looks like a class and not a score. "
-            "Give a score for each class, as `predict_proba` does."
-        )
-    look_like_probabilities = bool(are_probabilities(values[usable]).all())
-    if setup.scores == "probabilities" and not look_like_probabilities:
-        raise InputError(
-            f"--model-scores is probabilities, but the outputs of {name} lie outside 0 to 1 or do "
-            "not add up to 1."
-        )
-    return TrialResult(
+    trial = TrialResult(
         setup=setup,
-        width=width,
-        dtype=dtype,
-        are_probabilities=look_like_probabilities and setup.scores != "logits",
-        class_names=list(model.class_names) if len(model.class_names) == width else [],
+        width=sample.shape[1],
+        dtype=np.promote_types(sample.dtype, np.float32).name,
+        with_label=with_label,
         version=model.version,
         seconds_per_row=outputs.seconds_per_row,
         good_row=int(usable.argmax()),
     )
+    if model.engine == "python":
+        trial = replace(trial, signature=_signature(outputs, trial, len(rows)))
+        trial = replace(trial, is_random=not is_same_model(model, trial, rows, resources))
+    return trial, values[usable]
 
 
-def _first_setup_that_runs(
-    model: LoadedModel, setup: ModelSetup, rows: Array, resources: Resources
-) -> tuple[ModelSetup, Outputs]:
-    """A model that states no input shape gets pictures as they are, or flat if it takes none so."""
-    outputs = BatchRunner(model, setup, resources).run(rows, _BATCHES)
-    if not outputs.parts and model.inputs[0].shape is None and len(setup.rows.shape) > 1:
-        flat = replace(setup, rows=replace(setup.rows, shape=[math.prod(setup.rows.shape)]))
-        flat_outputs = BatchRunner(model, flat, resources).run(rows, _BATCHES)
-        if flat_outputs.parts:
-            return flat, flat_outputs
-    return setup, outputs
+def is_same_model(
+    model: LoadedModel, trial: TrialResult, rows: Array, resources: Resources
+) -> bool:
+    """Whether a model has the version, and gives the outputs, that these rows' trial found."""
+    if model.version != trial.version or trial.is_random or not trial.signature:
+        return model.version == trial.version
+    runner = BatchRunner(model, trial.setup, resources, trial.width, with_label=trial.with_label)
+    return outputs_agree(trial.signature, _signature(runner.run(rows, _BATCHES), trial, len(rows)))
+
+
+def outputs_agree(before: list[float], now: list[float]) -> bool:
+    """Within 1% of the largest, which leaves room for another device's arithmetic."""
+    room = 0.01 * np.abs(before).max(initial=0)
+    return len(before) == len(now) and np.allclose(before, now, rtol=0, atol=room)
+
+
+def _signature(outputs: Outputs, trial: TrialResult, rows: int) -> list[float]:
+    values = outputs.gathered(rows, trial.width, "float64")
+    some = values[:, :: 1 + trial.width // _SIGNATURE_COLUMNS]
+    return list(np.where(np.abs(some) < 1e30, some, 0).ravel().tolist())

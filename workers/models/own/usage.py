@@ -23,8 +23,29 @@ class ModelSetup(msgspec.Struct, frozen=True, kw_only=True):
     mean: list[float] = []
     std: list[float] = []
     output: str | None = None
-    scores: Literal["logits", "probabilities"] | None = None
-    """None leaves it to the trial."""
+    scores: str | None = None
+    """`--model-scores`, if it was given."""
+
+
+Scale = Literal["probabilities", "logits", "ranks", "confidence", "none"]
+"""What scores are. `ranks` only put rows and classes in order, and a `confidence` is that of the
+predicted class."""
+
+
+class Reading(msgspec.Struct, frozen=True, kw_only=True):
+    """How the numbers that a model or a file gives for a row stand for the job's classes."""
+
+    scale: Scale
+    output_of_class: list[int]
+    """Each class's place among the scores. A lone score stands in the second of two places."""
+    evidence: str | None
+    """What showed which class each output is, or None if that was taken by convention."""
+    lone_class: int | None = None
+    """The class that a lone score is of."""
+    answer_of_class: list[float] = []
+    """If a model's last output is its own prediction: the number that it gives for each class."""
+    note: str | None = None
+    """For the summary: what had to be done to the scores."""
 
 
 class TrialResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,14 +57,13 @@ class TrialResult(msgspec.Struct, frozen=True, kw_only=True):
     """How many values the model gives for a row."""
     dtype: str
     """The float type that holds them."""
-    are_probabilities: bool
-    class_names: list[int | str] = []
+    with_label: bool = False
+    """Whether the last of them comes from the model's label output."""
     version: str | None = None
+    signature: list[float] = []
+    """Some of a Python model's outputs, by which it is known again: no file says what it is."""
+    is_random: bool = False
+    """Whether two runs of the trial differed, so that only its version can be compared."""
     seconds_per_row: float = 0.0
     good_row: int = 0
     """The place in the batch of a row that the model can score."""
-
-    @property
-    def classes(self) -> int:
-        """A single output stands for the second of two classes."""
-        return max(2, self.width)

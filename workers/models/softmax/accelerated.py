@@ -5,10 +5,10 @@ from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import tf
 from shardscore.workers.models.softmax.objective import Evaluation, Examples
 
 _BLOCK_VALUES = 2**24

@@ -9,10 +9,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import run_on_device, tf
+from shardscore.workers.compute.tensorflow_runtime import run_on_device
 from shardscore.workers.models.knn.exact import ScaledRows, query_points
 from shardscore.workers.models.knn.nearest import Nearest
 from shardscore.workers.models.knn.screens.candidates import (

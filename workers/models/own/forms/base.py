@@ -1,6 +1,9 @@
 """What every form of model looks like once it is loaded."""
 
+import mmap
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +25,14 @@ class LoadedModel:
     device = "cpu"
     channels_first = False
     """Where a picture's channels go when the input's shape leaves that open."""
-    class_names: Sequence[int | str] = ()
+    class_names: Sequence[bool | float | str] = ()
     """The names of the outputs, if the model tells them. Known once it has run."""
+    label_output: str | None = None
+    """The output that holds its own prediction, beside one of scores."""
+    feature_names: Sequence[str] = ()
+    """The columns that it was fitted on, in their order, if it tells them."""
+    rescales = False
+    """Whether it brings 8-bit pixels to its own range."""
     version: str | None = None
     """What a Python model declares, to say that its outputs may be kept between jobs."""
 
@@ -39,3 +48,18 @@ def by_name(outputs: Any) -> dict[str, Any]:
     if isinstance(outputs, tuple):
         return {str(place): output for place, output in enumerate(outputs)}
     return {"0": outputs}
+
+
+def names_by_code(names: Mapping[Any, Any]) -> list[str]:
+    """Class names in the order of their codes. A name that repeats gets its code too."""
+    times = Counter(names.values())
+    return [
+        str(names[code]) if times[names[code]] == 1 else f"{names[code]} ({code})"
+        for code in sorted(names, key=int)
+    ]
+
+
+def has_rescaling_layer(graph_file: Path) -> bool:
+    """Exports from Keras name each node after its layer."""
+    with open(graph_file, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as graph:
+        return graph.find(b"/rescaling") >= 0

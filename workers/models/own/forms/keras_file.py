@@ -4,9 +4,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import run_on_device, tf
+from shardscore.workers.compute.tensorflow_runtime import run_on_device
 from shardscore.workers.models.own.forms.base import by_name
 from shardscore.workers.models.own.forms.tensorflow_graph import TensorFlowGraph
 from shardscore.workers.models.own.tracebacks import summary
@@ -49,8 +51,14 @@ class KerasModel(TensorFlowGraph):
             return by_name(outputs)
 
         specs = {name: tf.TensorSpec(tensor.shape, tensor.dtype) for name, tensor in inputs.items()}
+        self.rescales = _rescales(model, keras.layers.Rescaling)
         super().__init__(call, specs, resources)
 
 
 def _named(tensors: list[Any]) -> dict[str, Any]:
     return {tensor.name: tensor for tensor in tensors}
+
+
+def _rescales(layer: Any, rescaling: type) -> bool:
+    inner = getattr(layer, "layers", ())
+    return isinstance(layer, rescaling) or any(_rescales(one, rescaling) for one in inner)

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from shardscore.errors import InputError
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import run_on_device, tf
+from shardscore.workers.compute.tensorflow_runtime import run_on_device
+from shardscore.workers.models.own.forms.base import has_rescaling_layer
 from shardscore.workers.models.own.forms.tensorflow_graph import TensorFlowGraph
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -21,6 +24,7 @@ class SavedModel(TensorFlowGraph):
         def call(*tensors: Any) -> dict[str, Any]:
             return dict(signature(**dict(zip(specs, tensors, strict=True))))
 
+        self.rescales = has_rescaling_layer(folder / "saved_model.pb")
         super().__init__(call, specs, resources)
 
 

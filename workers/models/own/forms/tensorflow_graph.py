@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from shardscore.array_type import Array
 from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import on_device, tf
+from shardscore.workers.compute.tensorflow_runtime import on_device
 from shardscore.workers.models.own.forms.base import LoadedModel, ModelInput
 
 
