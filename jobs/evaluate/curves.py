@@ -69,7 +69,9 @@ def _crossings(counts: Array, before: int, levels: list[int]) -> set[int]:
 
 
 def curves(points: Steps, positive: Label, *, are_logits: bool) -> Curves:
-    thresholds = np.exp(-np.logaddexp(0, -points.values)) if are_logits else points.values
+    thresholds = points.values
+    if are_logits:  # A hair low, so that a row's own probability is at or over its threshold.
+        thresholds = np.exp(-np.logaddexp(0, -thresholds)) * (1 - 1e-13)
     false, true = points.unmarked, points.marked
     return {
         "positive": positive,

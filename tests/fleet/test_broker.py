@@ -84,7 +84,7 @@ def test_nothing_is_written_while_workers_of_0_1_0_are_live(cluster, cli):
     assert store.format == 1
     cluster.redis.flushall()
     cluster.fleet(0, "--count", 0)
-    until(lambda: store.format == 2)
+    until(lambda: store.format == 3)
 
 
 def test_a_copied_store_is_pointed_out_and_runs_once_it_has_workers(cluster):

@@ -116,6 +116,7 @@ def test_a_fleet_imports_only_the_modules_that_it_allows(cluster):
     cluster.fleet(1, "--allow-python", "allowed", "--allow-python", "unused")
     for module in ("allowed", "other"):
         options = ["--test", "data.npz", "--model-from", f"python:{module}:model"]
+        options += ["--classes", "0,1,2,3"]
         assert command("schedule", "add", module, "--cron", "@yearly", *options).returncode == 0
         Path(f"{module}.imported").unlink()
     with pytest.raises(shardscore.JobFailedError, match=r"allow.python.{1,2}other"):

@@ -50,13 +50,13 @@ def test_memory_does_not_grow_with_the_rows(monkeypatch, order):
 
 
 @pytest.mark.parametrize("options", [{"k": 7}, {"model": "softmax"}])
-def test_a_job_ranks_its_scored_labelled_rows_with_the_second_class_positive(options):
+def test_a_job_ranks_its_scored_labelled_rows_by_the_positive_class(options):
     data = harness.blobs(classes=2, features=2)
     names = np.array(["yes", "no", None])
     train, (rows, labels) = (data["train"][0], names[data["train"][1]]), data["test"]
     rows[::17], labels[::13] = np.nan, 2
     result = shardscore.run(
-        train, (rows, names[labels]), probabilities=True, shard_rows=31, **options
+        train, (rows, names[labels]), probabilities=True, shard_rows=31, positive="yes", **options
     )
     judged = [row for row in result.predictions.to_pylist() if row["label"]]
     truth = np.array([row["label"] == "yes" for row in judged])
