@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.common import best, mnist, print_row
-from shardscore.workers.compute import machine
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.tensorflow_runtime import on_device
-from shardscore.workers.models.knn.search import NeighbourSearch
+from shardscore.models.compute import machine
+from shardscore.models.compute.resources import Resources
+from shardscore.models.compute.tensorflow_runtime import on_device
+from shardscore.models.knn.search import NeighbourSearch
 
 DEVICE = sys.argv[1] if sys.argv[1:] else "cpu"
 RESOURCES = Resources(machine.threads(), machine.memory_bytes(), DEVICE)

@@ -16,10 +16,10 @@ import numpy as np
 
 import shardscore
 from benchmarks.common import Data, best, mnist, normal, print_row, timed
-from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.dispatch.reconcile import reconcile
 from shardscore.jobs.job import Job
 from shardscore.storage import open_store
+from shardscore.workers.broker import Broker
+from shardscore.workers.cluster.reconcile import reconcile
 from tests.harness import Cluster, blobs
 
 CORES = sorted(os.sched_getaffinity(0))[:2]

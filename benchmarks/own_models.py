@@ -20,10 +20,10 @@ from PIL import Image
 
 import shardscore
 from benchmarks import common
-from shardscore.workers.compute import machine
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.own.forms import load_model
-from shardscore.workers.models.own.reference import form_of
+from shardscore.models.compute import machine
+from shardscore.models.compute.resources import Resources
+from shardscore.models.own.forms import load_model
+from shardscore.models.own.reference import form_of
 
 SCALE = 1 / 255
 

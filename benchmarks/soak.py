@@ -14,8 +14,8 @@ from pathlib import Path
 
 import shardscore
 from benchmarks.common import normal, print_row
-from shardscore.jobs.dispatch.broker import STEP_QUEUE, Broker
 from shardscore.storage import open_store
+from shardscore.workers.broker import STEP_QUEUE, Broker
 from tests.harness import COMMAND, Cluster, family, send, step_process, until
 
 SHARDS, FAULTS = 1000, 50

@@ -21,7 +21,7 @@ SUM_ERROR, TF32_ERROR = (FEATURES + 2) * 2.0**-24, 2 * 2.0**-10
 def export(folder: Path) -> None:
     import tensorflow as tf
 
-    from shardscore.workers.models.knn.screens.accelerated import program
+    from shardscore.models.knn.screens.accelerated import program
 
     folder.mkdir(parents=True, exist_ok=True)
     for metric in ("l2", "l1"):

@@ -20,9 +20,9 @@ from threadpoolctl import threadpool_limits
 import shardscore
 from benchmarks.common import Data, best, print_row
 from benchmarks.knn_cases import CASES, new_store_and_cache
-from shardscore.workers.models.knn import index
-from shardscore.workers.models.knn.screens import cascade, tiles
-from shardscore.workers.models.knn.screens.microkernel import TILE
+from shardscore.models.knn import index
+from shardscore.models.knn.screens import cascade, tiles
+from shardscore.models.knn.screens.microkernel import TILE
 
 NAMES = "MNIST, L2", "MNIST, L1", "CNN features, cosine, k=20", "embeddings, cosine, k=20"
 SPENT = Counter[str]()

@@ -6,8 +6,8 @@ import msgspec
 import xxhash
 
 from shardscore.jobs.spec import JobSpec
+from shardscore.models.own.usage import Reading
 from shardscore.storage.schema import Label, Labels, Layout, StoredArray
-from shardscore.workers.models.own.usage import Reading
 
 
 def model_path(content: bytes) -> str:

@@ -90,8 +90,8 @@ def submit(
     **options: Unpack[JobOptions],
 ) -> JobHandle:
     """Shard the data and hand the job to the cluster. Takes the same data and options as `run`."""
-    from shardscore.jobs.dispatch.client import StepFeeder, enqueue
     from shardscore.jobs.submit.submit import submit
+    from shardscore.workers.cluster.client import StepFeeder, enqueue
 
     given = merge_job_file(job_file, {"train": train, "test": test, **options})
     opened = open_broker(broker, open_store(store))

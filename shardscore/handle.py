@@ -15,7 +15,7 @@ from shardscore.result import Result
 from shardscore.storage.store import Location, Store
 
 if TYPE_CHECKING:
-    from shardscore.jobs.dispatch.broker import Broker
+    from shardscore.workers.broker import Broker
 
 from shardscore.wording import naming_keywords
 
@@ -27,7 +27,7 @@ def no_progress(step: str, done: int, total: int) -> None:
 
 
 def open_broker(url: str | None, store: Store) -> "Broker":
-    from shardscore.jobs.dispatch.broker import shared_broker
+    from shardscore.workers.broker import shared_broker
 
     return shared_broker(url, store)
 
@@ -70,7 +70,7 @@ class JobHandle:
         if status["state"] in ("queued", "running"):
             status["seconds_left"] = seconds_left(self._job)
             if self._job.is_active():
-                from shardscore.jobs.dispatch.client import cluster_view
+                from shardscore.workers.cluster.client import cluster_view
 
                 status |= cluster_view(self._broker, self._job)
         return status
@@ -87,7 +87,7 @@ class JobHandle:
         check_out(out, {})
         with ExitStack() as stack:
             if not (job := self._refreshed()).has_ended():
-                from shardscore.jobs.dispatch.wait import wait
+                from shardscore.workers.cluster.wait import wait
 
                 with suppress(StoreError):  # A reader need not be allowed to write.
                     stack.enter_context(holding(job.store, job.folder))
@@ -133,7 +133,7 @@ class JobHandle:
 
             Execution(job.store, workers, device, frozenset(allow_python), progress).resume(job)
             return self
-        from shardscore.jobs.dispatch.client import StepFeeder, enqueue
+        from shardscore.workers.cluster.client import StepFeeder, enqueue
 
         self._broker.check()
         self._broker.check_versions()

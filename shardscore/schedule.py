@@ -25,7 +25,7 @@ from shardscore.storage.store import Location, Store, StoreUnavailableError
 from shardscore.wording import naming_keywords
 
 if TYPE_CHECKING:
-    from shardscore.jobs.dispatch.broker import Broker
+    from shardscore.workers.broker import Broker
 
 __all__ = [
     "accept",
@@ -45,7 +45,7 @@ _log = logging.getLogger(__name__)
 
 def _for_writing(store: Location, url: str | None) -> "Broker":
     """Open the store and its broker, unless the workers there are too old for what we write."""
-    from shardscore.jobs.dispatch.broker import shared_broker
+    from shardscore.workers.broker import shared_broker
 
     broker = shared_broker(url, open_store(store))
     broker.check_versions()
@@ -53,7 +53,7 @@ def _for_writing(store: Location, url: str | None) -> "Broker":
 
 
 def _append(broker: "Broker", schedule: Schedule, event: log.Event) -> bool:
-    from shardscore.jobs.dispatch.client import report_schedule_change
+    from shardscore.workers.cluster.client import report_schedule_change
 
     if written := schedule.append(event):
         report_schedule_change(broker)
@@ -104,7 +104,7 @@ def apply(
 
 
 def _define(broker: "Broker", schedule: Schedule, definition: Definition) -> dict[str, Any]:
-    from shardscore.jobs.schedules.alerts import fleets_with
+    from shardscore.workers.cluster.alerts import fleets_with
 
     schedule.store.mark_current_format()
     while schedule.definition != definition:
@@ -186,7 +186,7 @@ def remove(name: str, *, store: Location = None, broker: str | None = None) -> N
 @naming_keywords
 def run_now(name: str, *, store: Location = None, broker: str | None = None) -> str:
     """Submit a run outside the schedule's slots, and return its job id."""
-    from shardscore.jobs.schedules.firing import fire
+    from shardscore.workers.cluster.firing import fire
 
     job_id, opened = new_job_id(), _for_writing(store, broker)
 
@@ -227,8 +227,8 @@ def accept(
 @naming_keywords
 def try_alert(name: str, *, store: Location = None, broker: str | None = None) -> str:
     """Post a test of the schedule's alert, and return who posted it."""
-    from shardscore.jobs.dispatch.broker import shared_broker
-    from shardscore.jobs.schedules import alerts
+    from shardscore.workers.broker import shared_broker
+    from shardscore.workers.cluster import alerts
 
     schedule = Schedule(open_store(store), name)
     if schedule.definition is None:

@@ -20,10 +20,10 @@ import pytest
 import redis
 
 import shardscore
-from shardscore.jobs.dispatch.broker import shared_broker
 from shardscore.jobs.job import Job, new_job_id
 from shardscore.jobs.submit.submit import cpu_host, planned
 from shardscore.storage import open_store
+from shardscore.workers.broker import shared_broker
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMAND = [sys.executable, "-P", "-m", "shardscore"]

@@ -1,1 +1,1 @@
-"""What executes steps: the models, and the processes that run them."""
+"""Running a job's steps: in this process, or on Celery."""

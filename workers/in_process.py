@@ -7,13 +7,13 @@ from itertools import takewhile
 
 from shardscore.errors import StoreError
 from shardscore.jobs.job import Job, Progress
+from shardscore.jobs.model_cache import ModelCache
 from shardscore.jobs.shard import Shard
 from shardscore.jobs.step import REDUCE, Action, Step
 from shardscore.jobs.submit.feed import Feed
+from shardscore.models.compute import machine
+from shardscore.models.compute.resources import Resources
 from shardscore.storage.ahead import map_ahead
-from shardscore.workers.compute import machine
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.model_cache import ModelCache
 from shardscore.workers.runner import Runner
 
 _MOST_ROUNDS = 12  # Each action once, with room to redo what turns out to be damaged.

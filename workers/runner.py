@@ -11,15 +11,15 @@ from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.base import LostProductError
 from shardscore.jobs.kinds.host import Host
+from shardscore.jobs.model_cache import ModelCache
 from shardscore.jobs.results.reduce import reduce
 from shardscore.jobs.results.scoring import score_shard
 from shardscore.jobs.results.shard_result import Worker
 from shardscore.jobs.shard import Shard, read_shard
 from shardscore.jobs.step import Action, Step
 from shardscore.jobs.submit.in_place import read_in_place
+from shardscore.models.compute.resources import Resources
 from shardscore.storage.records import write_record
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.model_cache import ModelCache
 
 
 class Done(NamedTuple):

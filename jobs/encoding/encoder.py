@@ -13,10 +13,10 @@ from shardscore.jobs.encoding.row_keys import as_strings
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.own_model import OwnModel
 from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.models.own.predictors import Encoder
+from shardscore.models.prediction import Prediction, Predictor
 from shardscore.storage.readers.source import check_width, checked
 from shardscore.storage.records import encode_record, read_record
-from shardscore.workers.models.own.predictors import Encoder
-from shardscore.workers.models.prediction import Prediction, Predictor
 
 KEY_COLUMN = "input_key"
 """The column of a shard's result by which a test row's features are found again."""

@@ -15,13 +15,13 @@ from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.kinds.stored import row_numbers
 from shardscore.jobs.manifest import Model, Rows
 from shardscore.jobs.step import Action, Step
+from shardscore.models.prediction import NO_DIRECTION, zero_rows
 from shardscore.storage.arrays import map_array, store_array
 from shardscore.storage.columns import to_numpy
 from shardscore.storage.readers.source import batch_rows
 from shardscore.storage.records import read_record, write_record
 from shardscore.storage.schema import StoredArray
 from shardscore.storage.shards import read_shard
-from shardscore.workers.models.prediction import NO_DIRECTION, zero_rows
 
 SHARD_FOLDER = "training_shards"
 """The entry of `Model.details` that says where the rows to encode are."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardscore.array_type import Array
-from shardscore.workers.compute.jit import kernel
+from shardscore.models.compute.jit import kernel
 
 
 @kernel

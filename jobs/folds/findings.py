@@ -13,8 +13,8 @@ from shardscore.jobs.results.shard_result import (
     read_result,
     split_rejected,
 )
+from shardscore.models.fingerprints import fingerprints
 from shardscore.storage.columns import to_numpy
-from shardscore.workers.models.fingerprints import fingerprints
 
 _LISTED, _ROWS_OF_A_GROUP = 100, 10
 _SUSPECT = np.dtype(

@@ -13,7 +13,7 @@ from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.stored import load_folds, load_rows, row_numbers
 from shardscore.jobs.manifest import Rows, Setup
 from shardscore.jobs.options import clean_options
-from shardscore.workers.models.decision import decide
+from shardscore.models.decision import decide
 
 _BATCH_OUTPUTS = 2**22
 

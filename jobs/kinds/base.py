@@ -15,8 +15,8 @@ from shardscore.jobs.spec import JobSpec
 
 if TYPE_CHECKING:
     from shardscore.jobs.submit.submission import Submission
+    from shardscore.models.prediction import Predictor
     from shardscore.storage.readers import Batch, Source
-    from shardscore.workers.models.prediction import Predictor
 
 
 class LostProductError(DamagedFileError):

@@ -62,7 +62,7 @@ class Given(Kind):
         return with_class_indexes(batch, setup.model)
 
     def load(self, job: Job, host: Host) -> Loaded:
-        from shardscore.workers.models.own.scores import GivenPredictions
+        from shardscore.models.own.scores import GivenPredictions
 
         assert job.model.reading
         return Loaded(GivenPredictions(job.model.reading))

@@ -31,14 +31,14 @@ from shardscore.jobs.labels import (
 )
 from shardscore.jobs.manifest import Model
 from shardscore.jobs.spec import JobSpec
+from shardscore.models.own.scores import NO_PREDICTION, are_probabilities
+from shardscore.models.own.usage import Reading, Scale
 from shardscore.storage.columns import label_text
 from shardscore.storage.readers import Batch, Source
 from shardscore.storage.readers.columns.names import words
 from shardscore.storage.readers.columns.numbers import is_missing
 from shardscore.storage.readers.doubts import ask
 from shardscore.storage.schema import Label, Labels, Layout
-from shardscore.workers.models.own.scores import NO_PREDICTION, are_probabilities
-from shardscore.workers.models.own.usage import Reading, Scale
 
 
 class _Contents(NamedTuple):

@@ -7,9 +7,9 @@ from typing import TypeVar, cast
 from cachetools import LRUCache
 
 from shardscore.jobs.job import Job
-from shardscore.workers.compute import machine
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.model_cache import ModelCache, Size
+from shardscore.jobs.model_cache import ModelCache, Size
+from shardscore.models.compute import machine
+from shardscore.models.compute.resources import Resources
 
 Cached = TypeVar("Cached")
 

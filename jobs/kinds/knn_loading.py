@@ -14,15 +14,15 @@ from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.stored import load_folds, load_rows
 from shardscore.jobs.manifest import Rows, Setup
+from shardscore.models.compute.resources import Resources
+from shardscore.models.feature_scaling import fit_scaling
+from shardscore.models.folds import OutOfFold
+from shardscore.models.knn.folds import FoldFilter, SearchesOutside
+from shardscore.models.knn.model import KnnClassifier, NearestRows, class_weights
+from shardscore.models.knn.search import NeighbourSearch
+from shardscore.models.knn.vote import VotingRules
+from shardscore.models.prediction import Predictor
 from shardscore.storage import host_cache
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.feature_scaling import fit_scaling
-from shardscore.workers.models.folds import OutOfFold
-from shardscore.workers.models.knn.folds import FoldFilter, SearchesOutside
-from shardscore.workers.models.knn.model import KnnClassifier, NearestRows, class_weights
-from shardscore.workers.models.knn.search import NeighbourSearch
-from shardscore.workers.models.knn.vote import VotingRules
-from shardscore.workers.models.prediction import Predictor
 
 
 def engine_for(setup: Setup, host: Host) -> str:

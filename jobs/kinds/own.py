@@ -76,7 +76,7 @@ class Own(Kind):
 
     def load(self, job: Job, host: Host) -> Loaded:
         from shardscore.jobs.kinds.own_model import OwnModel
-        from shardscore.workers.models.own.predictors import OwnClassifier
+        from shardscore.models.own.predictors import OwnClassifier
 
         own = OwnModel(job, OwnRecord.of(job.model), host)
         assert job.model.reading

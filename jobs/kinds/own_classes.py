@@ -8,10 +8,10 @@ import numpy as np
 
 from shardscore.errors import InputError
 from shardscore.jobs.labels import ClassMatcher, LabelBook, in_order
+from shardscore.models.own.scores import are_fractions
+from shardscore.models.own.usage import Scale
 from shardscore.storage.columns import texts
 from shardscore.storage.schema import Labels
-from shardscore.workers.models.own.scores import are_fractions
-from shardscore.workers.models.own.usage import Scale
 
 
 def class_names(given: Sequence[str]) -> list[str]:

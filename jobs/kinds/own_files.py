@@ -11,9 +11,9 @@ import numpy as np
 
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
+from shardscore.models.own.reference import Form, copy_name, model_files
 from shardscore.storage.arrays import map_array, store_array
 from shardscore.storage.schema import StoredArray
-from shardscore.workers.models.own.reference import Form, copy_name, model_files
 
 
 def store_files(job: Job, form: Form, path: Path) -> StoredArray:

@@ -21,17 +21,17 @@ from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.labels import LabelBook, in_order
 from shardscore.jobs.manifest import model_path
 from shardscore.jobs.spec import JobSpec
+from shardscore.models.own.forms import load_model
+from shardscore.models.own.forms.base import LoadedModel
+from shardscore.models.own.inputs import picture_size, pixel_range_is_open, steady_dtype
+from shardscore.models.own.predictors import TriedModel
+from shardscore.models.own.reference import form_of, is_allowed, require_allowed
+from shardscore.models.own.trial import is_same_model, trial_rows, try_model
+from shardscore.models.own.usage import ModelSetup, RowFormat, TrialResult
 from shardscore.storage import shards
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers import Source
 from shardscore.storage.schema import Labels
-from shardscore.workers.models.own.forms import load_model
-from shardscore.workers.models.own.forms.base import LoadedModel
-from shardscore.workers.models.own.inputs import picture_size, pixel_range_is_open, steady_dtype
-from shardscore.workers.models.own.predictors import TriedModel
-from shardscore.workers.models.own.reference import form_of, is_allowed, require_allowed
-from shardscore.workers.models.own.trial import is_same_model, trial_rows, try_model
-from shardscore.workers.models.own.usage import ModelSetup, RowFormat, TrialResult
 
 Kept = TypeVar("Kept")
 

@@ -19,10 +19,10 @@ from shardscore.jobs.kinds.own_classes import (
 from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.labels import ClassMatcher, numeric_value, refuse_too_many
 from shardscore.jobs.spec import JobSpec
+from shardscore.models.own.forms.base import LoadedModel
+from shardscore.models.own.scores import are_fractions, are_probabilities, class_scores
+from shardscore.models.own.usage import Reading, Scale
 from shardscore.storage.schema import Labels
-from shardscore.workers.models.own.forms.base import LoadedModel
-from shardscore.workers.models.own.scores import are_fractions, are_probabilities, class_scores
-from shardscore.workers.models.own.usage import Reading, Scale
 
 
 class Hints(msgspec.Struct, frozen=True):

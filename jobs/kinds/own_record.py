@@ -8,9 +8,9 @@ import msgspec
 from shardscore.jobs.kinds.base import RowCost
 from shardscore.jobs.manifest import Model
 from shardscore.jobs.spec import JobSpec
+from shardscore.models.own.reference import Form
+from shardscore.models.own.usage import ModelSetup, TrialResult
 from shardscore.storage.schema import StoredArray
-from shardscore.workers.models.own.reference import Form
-from shardscore.workers.models.own.usage import ModelSetup, TrialResult
 
 _DETAIL = "own_model"
 _UNTRIED_SECONDS_PER_ROW = 4e-3
@@ -48,7 +48,7 @@ class OwnRecord(msgspec.Struct, frozen=True, kw_only=True):
 
     def is_like(self, other: "OwnRecord") -> bool:
         """Whether nothing shows that two records' models give different outputs."""
-        from shardscore.workers.models.own.trial import outputs_agree
+        from shardscore.models.own.trial import outputs_agree
 
         ours, theirs = self.trial, other.trial
         assert ours

@@ -13,7 +13,7 @@ from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost, Trial
 from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.manifest import Setup, model_path
 from shardscore.jobs.spec import JobSpec
-from shardscore.workers.models.softmax.recipe import Recipe
+from shardscore.models.softmax.recipe import Recipe
 
 if TYPE_CHECKING:
     from shardscore.jobs.submit.submission import Submission

@@ -9,16 +9,16 @@ from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.stored import load_folds, load_rows
 from shardscore.jobs.kinds.weights import Weights, read_weights
 from shardscore.jobs.manifest import Model
-from shardscore.workers.models.fingerprints import fingerprints
-from shardscore.workers.models.folds import OutOfFold
-from shardscore.workers.models.prediction import Predictor
-from shardscore.workers.models.softmax.model import SoftmaxModel
-from shardscore.workers.models.softmax.recipe import Recipe
+from shardscore.models.fingerprints import fingerprints
+from shardscore.models.folds import OutOfFold
+from shardscore.models.prediction import Predictor
+from shardscore.models.softmax.model import SoftmaxModel
+from shardscore.models.softmax.recipe import Recipe
 
 
 def fit_weights(job: Job, model: Model, recipe: Recipe, fold: int | None, host: Host) -> Weights:
     """On the whole training set, or on all but one fold."""
-    from shardscore.workers.models.softmax.train import train
+    from shardscore.models.softmax.train import train
 
     assert model.training
     training, classes = load_rows(job, model.training), len(model.classes.values)

@@ -27,11 +27,11 @@ from shardscore.jobs.results.shard_result import (
     write_result,
 )
 from shardscore.jobs.shard import Shard
+from shardscore.models.compute.resources import Resources
+from shardscore.models.decision import decide
+from shardscore.models.fingerprints import fingerprints
+from shardscore.models.prediction import Logits, Prediction, Predictor
 from shardscore.storage.columns import label_text, texts, to_arrow, to_numpy
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.decision import decide
-from shardscore.workers.models.fingerprints import fingerprints
-from shardscore.workers.models.prediction import Logits, Prediction, Predictor
 
 Columns = dict[str, Array]
 _NOT_STORED = frozenset(["label_rank", "repeat", "features", "top_scored"])

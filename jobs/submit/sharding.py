@@ -12,10 +12,10 @@ from shardscore.errors import InputError
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.manifest import Setup
 from shardscore.jobs.shard import Piece, whole_batch
+from shardscore.models.sampling import sample
 from shardscore.storage.columns import texts
 from shardscore.storage.readers import Batch, Source
 from shardscore.storage.schema import Layout
-from shardscore.workers.models.sampling import sample
 
 _SHARD_BYTES, _SHARD_SECONDS, _SHARD_OUTPUTS = 2**24, 0.125, 2**20
 MOST_SHARD_BYTES = 2 * _SHARD_BYTES

@@ -20,11 +20,11 @@ from shardscore.jobs.spec import DATA_OPTIONS, Options
 from shardscore.jobs.submit.feed import Feed, OnStep, input_version
 from shardscore.jobs.submit.resolve import resolve
 from shardscore.jobs.submit.submission import Submission
+from shardscore.models.compute import machine
+from shardscore.models.compute.resources import Resources
 from shardscore.storage.records import write_record
 from shardscore.storage.store import Store
 from shardscore.version import VERSION
-from shardscore.workers.compute import machine
-from shardscore.workers.compute.resources import Resources
 
 
 class _SubmittedByRivalError(StoreError):

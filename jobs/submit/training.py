@@ -13,13 +13,13 @@ from shardscore.jobs.labels import check_classes, in_order
 from shardscore.jobs.manifest import Model, Rows, model_path
 from shardscore.jobs.spec import JobSpec
 from shardscore.jobs.submit.training_rows import TrainingInput, read_training
+from shardscore.models.folds import grouped_folds, stratified_folds
+from shardscore.models.sampling import per_class, sample, stratified, whole_groups
 from shardscore.storage.arrays import Spool, store_array
 from shardscore.storage.readers import Source
 from shardscore.storage.readers.doubts import Doubt, ask
 from shardscore.storage.schema import Labels, StoredArray
 from shardscore.storage.shards import write_table
-from shardscore.workers.models.folds import grouped_folds, stratified_folds
-from shardscore.workers.models.sampling import per_class, sample, stratified, whole_groups
 
 
 def store_training(

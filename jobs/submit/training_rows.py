@@ -14,12 +14,12 @@ from shardscore.jobs.manifest import ValueRange
 from shardscore.jobs.results.samples import value_range, widest_range
 from shardscore.jobs.shard import cast_ids, id_values, slice_values
 from shardscore.jobs.spec import JobSpec
+from shardscore.models.prediction import NO_DIRECTION, zero_rows
 from shardscore.storage.arrays import Spool
 from shardscore.storage.columns import common_type, to_numpy
 from shardscore.storage.readers import Batch, Source
 from shardscore.storage.readers.columns.names import is_unnamed
 from shardscore.storage.schema import Labels
-from shardscore.workers.models.prediction import NO_DIRECTION, zero_rows
 
 
 class TrainingInput(NamedTuple):

@@ -54,7 +54,7 @@ def worker(
       shardscore worker --count 4
       shardscore worker --autoscale 0,8 --store s3://bucket/scores
     """
-    from shardscore.jobs.dispatch.broker import Broker
+    from shardscore.workers.broker import Broker
     from shardscore.workers.cluster.metrics import serving_metrics
     from shardscore.workers.cluster.processes import WorkerSettings
     from shardscore.workers.cluster.supervisor import Supervisor

@@ -10,9 +10,9 @@ from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from shardscore.array_type import Array
+from shardscore.models.compute import machine
+from shardscore.models.compute.resources import Resources
 from shardscore.storage.readers.source import LARGEST_VALUE, checked, narrow
-from shardscore.workers.compute import machine
-from shardscore.workers.compute.resources import Resources
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]

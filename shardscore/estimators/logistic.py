@@ -13,12 +13,12 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from shardscore.array_type import Array
 from shardscore.estimators.base import Estimator
-from shardscore.workers.models.decision import decide
-from shardscore.workers.models.prediction import Logits
-from shardscore.workers.models.softmax.lbfgs import Stopping
-from shardscore.workers.models.softmax.model import SoftmaxModel
-from shardscore.workers.models.softmax.recipe import Recipe
-from shardscore.workers.models.softmax.train import train
+from shardscore.models.decision import decide
+from shardscore.models.prediction import Logits
+from shardscore.models.softmax.lbfgs import Stopping
+from shardscore.models.softmax.model import SoftmaxModel
+from shardscore.models.softmax.recipe import Recipe
+from shardscore.models.softmax.train import train
 
 _SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky", "sag", "saga")  # They share one optimum.
 

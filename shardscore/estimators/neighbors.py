@@ -10,8 +10,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.estimators.base import Estimator, usable
-from shardscore.workers.models.knn.folds import FoldFilter
-from shardscore.workers.models.knn.search import NeighbourSearch
+from shardscore.models.knn.folds import FoldFilter
+from shardscore.models.knn.search import NeighbourSearch
 
 _METRICS = {"euclidean": "l2", "manhattan": "l1", "cosine": "cosine"}
 _OTHER_NAMES = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}

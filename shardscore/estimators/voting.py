@@ -10,9 +10,9 @@ from sklearn.utils.validation import column_or_1d
 
 from shardscore.array_type import Array
 from shardscore.estimators.neighbors import SearchEstimator
-from shardscore.workers.models.decision import decide
-from shardscore.workers.models.knn.vote import VotingRules, vote
-from shardscore.workers.models.prediction import Logits, Votes
+from shardscore.models.decision import decide
+from shardscore.models.knn.vote import VotingRules, vote
+from shardscore.models.prediction import Logits, Votes
 
 
 class _VotingEstimator(MultiOutputMixin, SearchEstimator):  # type: ignore[misc]

@@ -1,6 +1,6 @@
 """Watching a step's lease in Redis."""
 
-from shardscore.jobs.dispatch.broker.leases import LEASE_SECONDS
+from shardscore.workers.broker.leases import LEASE_SECONDS
 from tests.harness import until
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import shardscore
 from shardscore import BrokerError, InputError, schedule
-from shardscore.jobs.dispatch.broker import STEP_QUEUE, Broker
 from shardscore.storage import open_store
+from shardscore.workers.broker import STEP_QUEUE, Broker
 from tests.harness import COMMAND, ROOT, Cluster, blobs, free_port, until
 
 

@@ -10,9 +10,9 @@ import pytest
 
 import shardscore
 from shardscore import JobFailedError
-from shardscore.jobs.dispatch.broker import STEP_QUEUE, Broker
-from shardscore.jobs.dispatch.broker.leases import MOST_LOSSES, MOST_TRIES
 from shardscore.storage import open_store
+from shardscore.workers.broker import STEP_QUEUE, Broker
+from shardscore.workers.broker.leases import MOST_LOSSES, MOST_TRIES
 from tests.fleet.leases import lease_key, outlive_a_lease
 from tests.harness import COMMAND, Snag, blobs, family, is_alive, send, step_process, until
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from shardscore import schedule
-from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.dispatch.rounds import IDLE_SECONDS, Rounds, last_round
 from shardscore.storage import open_store
+from shardscore.workers.broker import Broker
 from shardscore.workers.cluster.processes import WorkerSettings
+from shardscore.workers.cluster.rounds import IDLE_SECONDS, Rounds, last_round
 from shardscore.workers.cluster.scheduler import Scheduler
 from tests.harness import blobs, free_port
 

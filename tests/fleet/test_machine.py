@@ -8,13 +8,13 @@ import psutil
 import pytest
 
 from shardscore import InputError
-from shardscore.jobs.dispatch.broker import GPU_QUEUE, QUEUES, Broker
-from shardscore.jobs.dispatch.reconcile import reconcile
 from shardscore.jobs.submit.submit import submit
+from shardscore.models.compute import cgroups, machine
+from shardscore.models.compute.cgroups import Limit
 from shardscore.storage import open_store
+from shardscore.workers.broker import GPU_QUEUE, QUEUES, Broker
 from shardscore.workers.cluster import processes
-from shardscore.workers.compute import cgroups, machine
-from shardscore.workers.compute.cgroups import Limit
+from shardscore.workers.cluster.reconcile import reconcile
 from tests.harness import blobs
 
 GB = 10**9

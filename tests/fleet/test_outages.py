@@ -9,12 +9,12 @@ import pytest
 
 import shardscore
 from shardscore import schedule
-from shardscore.jobs.dispatch.broker import STEP_QUEUE, Broker
-from shardscore.jobs.dispatch.broker.leases import MOST_TRIES
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.jobs.schedules.log import Defined, Schedule
 from shardscore.storage import open_store, s3_client
 from shardscore.storage.records import encode_record
+from shardscore.workers.broker import STEP_QUEUE, Broker
+from shardscore.workers.broker.leases import MOST_TRIES
 from tests.fleet.leases import outlive_a_lease
 from tests.harness import COMMAND, blobs, until
 from tests.s3_servers import aws_variables, faulty_proxy, s3_server

@@ -9,8 +9,8 @@ import pytest
 
 import shardscore
 from shardscore import schedule
-from shardscore.jobs.dispatch.broker import shared_broker
 from shardscore.storage import open_store
+from shardscore.workers.broker import shared_broker
 from tests.harness import Cluster, blobs, command, free_port, until
 
 JOB = blobs() | {"shard_rows": 20}

@@ -9,8 +9,8 @@ import pytest
 import shardscore
 from shardscore.jobs.kinds import knn_loading
 from shardscore.jobs.submit.submit import submit
+from shardscore.models.compute.resources import Resources
 from shardscore.storage import open_store
-from shardscore.workers.compute.resources import Resources
 from shardscore.workers.runner import Runner
 from tests.harness import blobs
 

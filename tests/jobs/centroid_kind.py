@@ -4,7 +4,7 @@ import numpy as np
 
 from shardscore.jobs.kinds.base import Kind, Loaded
 from shardscore.jobs.kinds.stored import load_rows
-from shardscore.workers.models.prediction import Logits, Prediction
+from shardscore.models.prediction import Logits, Prediction
 
 
 class NearestCentroid:

@@ -6,7 +6,7 @@ from sklearn.neighbors import NearestCentroid
 
 import shardscore
 from shardscore.jobs.kinds import KINDS
-from shardscore.workers.model_cache import ModelCache, Size
+from shardscore.jobs.model_cache import ModelCache, Size
 from tests.harness import ROOT, blobs
 from tests.jobs.centroid_kind import Centroid
 

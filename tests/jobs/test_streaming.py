@@ -17,9 +17,9 @@ import shardscore
 from shardscore.jobs.job import Job, new_job_id
 from shardscore.jobs.step import REDUCE
 from shardscore.jobs.submit.submit import submit
+from shardscore.models.compute.resources import Resources
 from shardscore.storage import open_store
 from shardscore.storage.records import encode_record
-from shardscore.workers.compute.resources import Resources
 from shardscore.workers.runner import Runner
 from tests.harness import blobs, require, until
 

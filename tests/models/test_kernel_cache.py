@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import shardscore
-from shardscore.workers.compute import jit
+from shardscore.models.compute import jit
 
 SOURCES = {
     "toy_kernel": (
         "from shardscore import toy_step\n"
-        "from shardscore.workers.compute.jit import kernel\n"
+        "from shardscore.models.compute.jit import kernel\n"
         "@kernel\n"
         "def shifted(values):\n"
         "    return values[0] + toy_step.STEP\n"

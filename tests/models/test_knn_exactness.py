@@ -13,9 +13,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.kernel_forms import KERNEL_FORMS
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.knn.screens import microkernel, planner, sketch
-from shardscore.workers.models.knn.search import NeighbourSearch
+from shardscore.models.compute.resources import Resources
+from shardscore.models.knn.screens import microkernel, planner, sketch
+from shardscore.models.knn.search import NeighbourSearch
 from tests import harness, oracle
 
 METRICS = ("l2", "l1", "cosine")
@@ -177,7 +177,7 @@ def precision(request, monkeypatch):
     """Tensor cores, imitated by cutting each factor to 10 bits."""
     import tensorflow as tf
 
-    from shardscore.workers.models.knn.screens import accelerated
+    from shardscore.models.knn.screens import accelerated
 
     def cut(values):
         return tf.bitcast(tf.bitcast(values, tf.int32) & -(2**13), tf.float32)
@@ -216,7 +216,7 @@ def test_tensorflow_engine_widens_its_search_until_the_answer_is_proven(precisio
 def test_tensorflow_engine_takes_smaller_tiles_when_memory_runs_out(monkeypatch):
     import tensorflow as tf
 
-    from shardscore.workers.models.knn.screens import accelerated
+    from shardscore.models.knn.screens import accelerated
 
     tiles, program = [], accelerated.program
 
@@ -236,8 +236,8 @@ def test_tensorflow_engine_takes_smaller_tiles_when_memory_runs_out(monkeypatch)
 
 @pytest.mark.parametrize("fault", ["ResourceExhaustedError", "UnknownError"])
 def test_the_cpus_screens_take_over_from_a_gpu_that_fails(fault, monkeypatch, caplog):
-    from shardscore.workers.compute import tensorflow_runtime
-    from shardscore.workers.models.knn.screens import accelerated
+    from shardscore.models.compute import tensorflow_runtime
+    from shardscore.models.knn.screens import accelerated
 
     def broken_program(*key):
         raise getattr(tensorflow_runtime.tf.errors, fault)(None, None, "the device is busy")

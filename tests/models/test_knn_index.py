@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.knn import index
-from shardscore.workers.models.knn.search import NeighbourSearch
+from shardscore.models.compute.resources import Resources
+from shardscore.models.knn import index
+from shardscore.models.knn.search import NeighbourSearch
 from tests import oracle
 
 

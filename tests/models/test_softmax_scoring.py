@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from benchmarks.kernel_forms import KERNEL_FORMS
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.compute.simd import processor_features
-from shardscore.workers.models.decision import NO_RANK, decide
-from shardscore.workers.models.fingerprints import KnownRows, fingerprints
-from shardscore.workers.models.prediction import Logits
-from shardscore.workers.models.softmax.model import SoftmaxModel
+from shardscore.models.compute.resources import Resources
+from shardscore.models.compute.simd import processor_features
+from shardscore.models.decision import NO_RANK, decide
+from shardscore.models.fingerprints import KnownRows, fingerprints
+from shardscore.models.prediction import Logits
+from shardscore.models.softmax.model import SoftmaxModel
 from tests import harness
 
 CASES = ("plain", "near ties", "equal classes", "far", "tiny values", "huge values", "huge bias")

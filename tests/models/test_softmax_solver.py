@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import shardscore
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.softmax import recipe
-from shardscore.workers.models.softmax.lbfgs import Stopping
-from shardscore.workers.models.softmax.recipe import Recipe
-from shardscore.workers.models.softmax.train import train
+from shardscore.models.compute.resources import Resources
+from shardscore.models.softmax import recipe
+from shardscore.models.softmax.lbfgs import Stopping
+from shardscore.models.softmax.recipe import Recipe
+from shardscore.models.softmax.train import train
 from tests import harness
 from tests.hard_tables import hard_table, objective, scikit_learns_fit
 

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from shardscore import InputError
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.softmax.recipe import Recipe
-from shardscore.workers.models.softmax.train import train
+from shardscore.models.compute.resources import Resources
+from shardscore.models.softmax.recipe import Recipe
+from shardscore.models.softmax.train import train
 from tests import harness
 
 
 @pytest.fixture
 def runtime():
-    from shardscore.workers.compute import tensorflow_runtime
+    from shardscore.models.compute import tensorflow_runtime
 
     tensorflow_runtime.run_on_device(Resources(), lambda: tensorflow_runtime.tf.ones(1))
     return tensorflow_runtime
@@ -61,7 +61,7 @@ def test_a_callers_own_limits_stand(runtime, unopened_gpu):
 
 @pytest.mark.parametrize("memory_bytes", [2**30, 1], ids=["resident", "streamed"])
 def test_the_gpus_program_finds_the_same_optimum(runtime, monkeypatch, memory_bytes):
-    from shardscore.workers.models.softmax import accelerated
+    from shardscore.models.softmax import accelerated
 
     monkeypatch.setattr(runtime, "on_device", lambda _: runtime.tf.device("CPU:0"))
     monkeypatch.setattr(accelerated, "_BLOCK_VALUES", 50_000)
@@ -80,7 +80,7 @@ def test_the_gpus_program_finds_the_same_optimum(runtime, monkeypatch, memory_by
 
 @pytest.fixture(params=["ResourceExhaustedError", "InternalError"])
 def full_gpu(runtime, monkeypatch, request):
-    from shardscore.workers.models.softmax import accelerated
+    from shardscore.models.softmax import accelerated
 
     def refuse(*_):
         raise getattr(runtime.tf.errors, request.param)(None, None, "devices are busy\nand more")

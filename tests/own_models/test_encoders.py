@@ -11,7 +11,7 @@ import pytest
 
 import shardscore
 from shardscore import InputError
-from shardscore.workers.models.own.trial import TRIAL_ROWS
+from shardscore.models.own.trial import TRIAL_ROWS
 from tests.harness import blobs
 from tests.tiny_models import counting_model, noted, onnx_identity
 

@@ -12,14 +12,14 @@ from shardscore import InputError
 from shardscore.jobs.kinds.own_reading import Hints, read_trial
 from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.spec import JobSpec
+from shardscore.models.compute.resources import Resources
+from shardscore.models.own.batch_size import BatchSize
+from shardscore.models.own.forms import load_model
+from shardscore.models.own.predictors import Encoder, OwnClassifier, TriedModel
+from shardscore.models.own.reference import form_of
+from shardscore.models.own.trial import TRIAL_ROWS, try_model
+from shardscore.models.own.usage import ModelSetup, RowFormat
 from shardscore.storage.schema import Labels
-from shardscore.workers.compute.resources import Resources
-from shardscore.workers.models.own.batch_size import BatchSize
-from shardscore.workers.models.own.forms import load_model
-from shardscore.workers.models.own.predictors import Encoder, OwnClassifier, TriedModel
-from shardscore.workers.models.own.reference import form_of
-from shardscore.workers.models.own.trial import TRIAL_ROWS, try_model
-from shardscore.workers.models.own.usage import ModelSetup, RowFormat
 from tests import tiny_models
 from tests.tiny_models import onnx_identity, onnx_model, python_model, tensor
 

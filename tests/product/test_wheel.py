@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.harness import ROOT
 
-FOLDERS = ("shardscore", "jobs", "storage", "workers")
+FOLDERS = ("shardscore", "jobs", "models", "storage", "workers")
 
 
 def run(*words):

@@ -8,11 +8,12 @@ import pytest
 
 import shardscore
 from shardscore import InputError, schedule
-from shardscore.jobs.dispatch.broker import Broker
 from shardscore.jobs.job import Job
-from shardscore.jobs.schedules import advance, firing, log
+from shardscore.jobs.schedules import advance, log
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.storage import open_store
+from shardscore.workers.broker import Broker
+from shardscore.workers.cluster import firing
 
 START = datetime(2020, 3, 1, 12, tzinfo=UTC)
 OPTIONS = {"train": "train.csv", "test": "{date}.csv", "k": 1, "id": "key"}

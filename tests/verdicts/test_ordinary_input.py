@@ -18,7 +18,7 @@ from PIL import Image
 
 import shardscore
 from shardscore import InputError
-from shardscore.workers.models.knn.search import NeighbourSearch
+from shardscore.models.knn.search import NeighbourSearch
 from tests.harness import blobs, command
 from tests.inputs.reading import read
 from tests.tiny_models import python_model

@@ -17,8 +17,8 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from shardscore.errors import BrokerError, InputError
-from shardscore.jobs.dispatch.rounds import last_round
 from shardscore.jobs.schedules.log import Schedule
+from shardscore.workers.cluster.rounds import last_round
 from shardscore.workers.cluster.supervisor import Supervisor
 
 _GAUGES = {

@@ -15,8 +15,8 @@ import psutil
 
 from shardscore import settings
 from shardscore.errors import BrokerError
-from shardscore.jobs.dispatch.broker import Broker
-from shardscore.workers.compute import machine
+from shardscore.models.compute import machine
+from shardscore.workers.broker import Broker
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from shardscore.errors import BrokerError
-from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.dispatch.reconcile import warn_once
 from shardscore.jobs.outcome import failure
-from shardscore.jobs.schedules import alerts
 from shardscore.jobs.schedules.advance import advance, prune
-from shardscore.jobs.schedules.firing import needs_submitting
 from shardscore.jobs.schedules.log import Alerted, Schedule, schedule_names
 from shardscore.storage.store import StoreUnavailableError
+from shardscore.workers.broker import Broker
+from shardscore.workers.cluster import alerts
+from shardscore.workers.cluster.firing import needs_submitting
 from shardscore.workers.cluster.processes import WorkerSettings
+from shardscore.workers.cluster.reconcile import warn_once
 from shardscore.workers.cluster.submitters import Submitters
 
 log = logging.getLogger(__name__)

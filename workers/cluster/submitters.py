@@ -10,14 +10,14 @@ import sys
 import threading
 
 from shardscore.errors import StoreError
-from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.dispatch.broker.leases import MOST_LOSSES, MOST_TRIES
 from shardscore.jobs.job import Job
 from shardscore.jobs.outcome import Outcome
-from shardscore.jobs.schedules.firing import fire, give_up
 from shardscore.jobs.schedules.log import Schedule
 from shardscore.storage import open_store
 from shardscore.storage.store import StoreUnavailableError
+from shardscore.workers.broker import Broker
+from shardscore.workers.broker.leases import MOST_LOSSES, MOST_TRIES
+from shardscore.workers.cluster.firing import fire, give_up
 from shardscore.workers.cluster.processes import WorkerSettings, child_environment, module_command
 from shardscore.workers.logs import log_to_stderr
 

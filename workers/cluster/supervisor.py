@@ -13,11 +13,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from shardscore.errors import BrokerError, InputError
-from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.dispatch.rounds import Rounds, last_round
 from shardscore.jobs.outcome import failure
-from shardscore.jobs.schedules.alerts import webhook_variables
+from shardscore.workers.broker import Broker
+from shardscore.workers.cluster.alerts import webhook_variables
 from shardscore.workers.cluster.processes import MOST_WORKERS, Fleet, WorkerSettings
+from shardscore.workers.cluster.rounds import Rounds, last_round
 from shardscore.workers.cluster.scheduler import Scheduler
 
 log = logging.getLogger(__name__)

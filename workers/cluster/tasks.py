@@ -21,19 +21,19 @@ from shardscore.errors import (
     NewerFormatError,
     ShardscoreError,
 )
-from shardscore.jobs.dispatch.broker import Broker
-from shardscore.jobs.dispatch.broker.connection import TASK
-from shardscore.jobs.dispatch.broker.leases import MOST_LOSSES, MOST_TRIES, Tries
-from shardscore.jobs.dispatch.reconcile import enqueue_after, fail, refuse, warn_once
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.outcome import Outcome, failure
 from shardscore.jobs.step import Action, Step
+from shardscore.models.compute import machine
 from shardscore.storage import open_store
 from shardscore.storage.store import StoreUnavailableError
+from shardscore.workers.broker import Broker
+from shardscore.workers.broker.connection import TASK
+from shardscore.workers.broker.leases import MOST_LOSSES, MOST_TRIES, Tries
 from shardscore.workers.cluster import counters
 from shardscore.workers.cluster.processes import WorkerSettings
-from shardscore.workers.compute import machine
+from shardscore.workers.cluster.reconcile import enqueue_after, fail, refuse, warn_once
 from shardscore.workers.logs import log_to_stderr
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def broker() -> Broker:
 
 @cache
 def runner() -> "Runner":
-    from shardscore.workers.compute.resources import Resources
+    from shardscore.models.compute.resources import Resources
     from shardscore.workers.runner import Runner
 
     device = "gpu" if me().has_gpu else "cpu"

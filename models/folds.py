@@ -1,0 +1,96 @@
+"""Folds: dealing rows to them, and predicting each row with the model that did not see its fold."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.models.prediction import Logits, Prediction, Predictor, Votes
+from shardscore.models.sampling import shuffled_by_class
+
+
+def stratified_folds(labels: Array, count: int, seed: int) -> Array:
+    """Each row's fold. Within each class, and in all, the folds differ by at most one row."""
+    folds = np.empty(len(labels), np.int32)
+    folds[shuffled_by_class(labels, seed)[0]] = np.arange(len(labels)) % count
+    return folds
+
+
+def grouped_folds(labels: Array, groups: Array, count: int, seed: int) -> Array:
+    """Each row's fold, with every group whole. `groups` are numbered from 0, with none empty.
+
+    Large groups go first, each to the fold that has least of the group's commonest class.
+    """
+    sizes, classes = np.bincount(groups), int(labels.max()) + 1
+    pairs, rows = np.unique(groups.astype(np.int64) * classes + labels, return_counts=True)
+    commonest = np.empty(len(sizes), np.int64)
+    by_rows = pairs[np.argsort(rows, kind="stable")]
+    commonest[by_rows // classes] = by_rows % classes  # The last, which is the largest, stays.
+    shuffled = np.random.default_rng(seed).permutation(len(sizes))
+    order = shuffled[np.argsort(-sizes[shuffled], kind="stable")]
+    fold_of_group, totals = np.empty(len(sizes), np.int32), [0] * count
+    loads: dict[int, list[int]] = {}
+    for group, label, size in np.column_stack([order, commonest[order], sizes[order]]).tolist():
+        load = loads.setdefault(label, [0] * count)
+        *_, fold = min(zip(load, totals, range(count), strict=True))
+        fold_of_group[group] = fold
+        load[fold] += size
+        totals[fold] += size
+    return np.asarray(fold_of_group[groups])
+
+
+@dataclass(frozen=True)
+class OutOfFold:
+    """A predictor made of one for each fold."""
+
+    fold_of_row: Array
+    predictor_for: Callable[[int], Predictor]
+    one_for_all: bool = False
+    """Whether the predictor itself leaves out each row's fold, so that fold 0's serves all."""
+
+    def predict(self, features: Array, row_numbers: Array) -> Prediction:
+        folds = self.fold_of_row[row_numbers]
+        if self.one_for_all or len(folds) == 0:
+            prediction = self.predictor_for(0).predict(features, row_numbers)
+        else:
+            members = {int(fold): np.flatnonzero(folds == fold) for fold in np.unique(folds)}
+            parts = [
+                self.predictor_for(fold).predict(features[rows], row_numbers[rows])
+                for fold, rows in members.items()
+            ]
+            prediction = _merged(parts, list(members.values()))
+        return replace(prediction, columns=prediction.columns | {"fold": folds})
+
+
+def _merged(parts: list[Prediction], places: list[Array]) -> Prediction:
+    """One prediction from those of several sets of rows, which have these places in it."""
+
+    def gather(arrays: Sequence[Array], where: list[Array] = places) -> Array:
+        return np.asarray(np.concatenate(arrays)[np.argsort(np.concatenate(where))])
+
+    votes = [part.scores for part in parts if isinstance(part.scores, Votes)]
+    logits = [part.scores for part in parts if isinstance(part.scores, Logits)]
+
+    def block(rows: slice) -> Array:
+        spans = [slice(*np.searchsorted(own, [rows.start, rows.stop]).tolist()) for own in places]
+        met = [at for at, span in enumerate(spans) if span.stop > span.start]
+        return gather(
+            [logits[at].block(spans[at]) for at in met], [places[at][spans[at]] for at in met]
+        )
+
+    scores: Votes | Logits
+    if votes:
+        classes, weights, counts, totals = map(gather, zip(*(v[:4] for v in votes), strict=True))
+        scores = Votes(classes, weights, counts, totals, votes[0].first_listed_wins)
+    else:
+        scores = replace(logits[0], block=block)
+    return Prediction(
+        scores,
+        {name: gather([part.columns[name] for part in parts]) for name in parts[0].columns},
+        {
+            int(own[place]): reason
+            for part, own in zip(parts, places, strict=True)
+            for place, reason in part.rejected.items()
+        },
+    )

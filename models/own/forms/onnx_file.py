@@ -1,0 +1,121 @@
+"""An `.onnx` file, run by ONNX Runtime."""
+
+import ast
+import re
+from contextlib import suppress
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.errors import InputError
+from shardscore.models.compute.resources import Resources
+from shardscore.models.own.forms.base import (
+    LoadedModel,
+    ModelInput,
+    has_rescaling_layer,
+    names_by_code,
+)
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_FATAL_ONLY = 4  # Errors reach us as exceptions, and would be logged again for each bad row.
+_CUDA = "CUDAExecutionProvider"
+
+
+class OnnxModel(LoadedModel):
+    engine = "onnxruntime"
+    channels_first = True
+
+    def __init__(self, path: Path, resources: Resources) -> None:
+        try:
+            import onnxruntime
+        except ModuleNotFoundError:
+            raise InputError(
+                "ONNX Runtime is not installed. Install shardscore's `onnx` extra, or "
+                "`pip install onnxruntime`."
+            ) from None
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = resources.threads
+        options.log_severity_level = _FATAL_ONLY
+        # Idle threads would otherwise spin on the cores that read the next shard.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        providers = ["CPUExecutionProvider"]
+        if resources.device == "gpu" and _CUDA in onnxruntime.get_available_providers():
+            providers.insert(0, _CUDA)
+        self._session = onnxruntime.InferenceSession(path, options, providers=providers)
+        self.device = "gpu" if _CUDA in self._session.get_providers() else "cpu"
+        self.inputs = [_model_input(node) for node in self._session.get_inputs()]
+        self._output_names = [node.name for node in self._session.get_outputs()]
+        self.class_names = _listed_names(self._session.get_modelmeta().custom_metadata_map)
+        self.label_output = _label_output(self._session.get_outputs())
+        if self.label_output and not self.class_names:
+            self.class_names = _labels_in_graph(path, self.label_output)
+        self.rescales = has_rescaling_layer(path)
+
+    def run(self, batch: list[Array]) -> dict[str, Array]:
+        feed = {input.name: values for input, values in zip(self.inputs, batch, strict=True)}
+        outputs = {}
+        for name, output in zip(self._output_names, self._session.run(None, feed), strict=True):
+            if isinstance(output, np.ndarray):
+                outputs[name] = output
+            elif isinstance(output, list) and output and isinstance(output[0], dict):
+                outputs[name] = self._unzip(output)
+        return outputs
+
+    def _unzip(self, rows: list[dict[Any, float]]) -> Array:
+        """The ZipMap operator gives each row as a dictionary from class to score."""
+        self.class_names = list(rows[0])
+        scores_of = itemgetter(*self.class_names)
+        return np.array([scores_of(row) for row in rows], np.float32)
+
+
+def _model_input(node: Any) -> ModelInput:
+    if not node.type.startswith("tensor("):
+        raise InputError(f"its input {node.name!r} is a {node.type}, and only tensors can be fed.")
+    element = node.type.removeprefix("tensor(").removesuffix(")")
+    shape = tuple(size if isinstance(size, int) and size > 0 else None for size in node.shape)
+    return ModelInput(node.name, shape or None, np.dtype(_NUMPY_NAMES.get(element, element)))
+
+
+def _listed_names(metadata: dict[str, str]) -> list[str]:
+    """Ultralytics and others write `names` as `{0: 'cat', 1: 'dog'}`, or as a list."""
+    with suppress(KeyError, ValueError, SyntaxError, TypeError):
+        names = ast.literal_eval(metadata["names"])
+        return names_by_code(dict(enumerate(names)) if isinstance(names, list) else names)
+    return []
+
+
+def _label_output(outputs: list[Any]) -> str | None:
+    """The one output of whole numbers or words, unless there are several sets of scores."""
+    labels = [node for node in outputs if re.fullmatch(r"tensor\((int\d+|string)\)", node.type)]
+    labels = [node for node in labels if node.name != "class_labels"]  # skl2onnx's list of all.
+    has_one_head = (
+        len(labels) == 1 and sum("(float" in n.type or "double" in n.type for n in outputs) < 2
+    )
+    return (
+        labels[0].name
+        if has_one_head and all(n in (1, None) for n in labels[0].shape[1:])
+        else None
+    )
+
+
+def _labels_in_graph(path: Path, output: str) -> list[Any]:
+    """Follow the label output back to the operator that lists the classes, if one does."""
+    try:
+        import onnx
+    except ModuleNotFoundError:
+        raise InputError("its classes need the `onnx` package. Install the `onnx` extra.") from None
+
+    graph = onnx.load(path, load_external_data=False).graph
+    makers = {name: node for node in graph.node for name in node.output}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    while (node := makers.get(output)) and node.input and node.op_type != "ArgMax":
+        for attribute in node.attribute:
+            if attribute.name.startswith(("classlabels_", "values_")):
+                return [name.decode() for name in attribute.strings] or list(attribute.ints)
+        output = node.input[0]
+        if node.op_type in ("ArrayFeatureExtractor", "Gather") and output in constants:
+            return list(onnx.numpy_helper.to_array(constants[output]).ravel().tolist())
+    return []

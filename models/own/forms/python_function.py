@@ -1,0 +1,134 @@
+"""`python:MODULE:NAME`, where `NAME()` returns a function from a batch to a 2-D array.
+
+A job names its module in the store, which others may write. So the module is imported only if this
+process was itself told to allow it, and NAME must be that module's own, not one that it imported.
+"""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import chdir, contextmanager, suppress
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.errors import InputError
+from shardscore.models.own.forms.base import LoadedModel, ModelInput, by_name, names_by_code
+from shardscore.models.own.reference import require_allowed, split_python
+
+_imported_by_folder: dict[str, set[str]] = {}
+"""The folder that the last model was imported from, and the modules that it took from there."""
+
+
+class PythonModel(LoadedModel):
+    engine = "python"
+
+    def __init__(self, reference: str, allowed_python: Collection[str]) -> None:
+        require_allowed(reference, allowed_python)
+        module_name, name = split_python(reference)
+        self._folder = os.getcwd()
+        with _importing_anew(module_name), self._in_own_folder():
+            module = _import(module_name)
+            factory = _factory(module, name, allowed_python)
+            self._function = factory()
+        if not callable(self._function):
+            raise InputError(
+                f"{name}() returned a {type(self._function).__name__}. It must return a function "
+                "that takes a batch, such as `model.predict_proba`."
+            )
+        self.inputs = [ModelInput("batch", None, None)]
+        self.version = _declared_version(self._function, factory, module)
+        estimator = getattr(self._function, "__self__", self._function)
+        id2label = getattr(getattr(estimator, "config", None), "id2label", None) or {}
+        self.class_names = np.ravel(
+            getattr(estimator, "classes_", names_by_code(id2label))
+        ).tolist()
+        self.feature_names = list(getattr(estimator, "feature_names_in_", ()))
+
+    @contextmanager
+    def _in_own_folder(self) -> Iterator[None]:
+        """A model that calls `os.chdir` changes the current folder for itself alone."""
+        with chdir(self._folder):
+            yield
+            self._folder = os.getcwd()
+
+    def run(self, batch: list[Array]) -> dict[str, Array]:
+        (rows,) = batch
+        with self._in_own_folder():
+            # The function gets a copy, since it may change its rows and a failed batch is retried.
+            returned = self._function(rows.tolist() if rows.dtype == object else rows.copy())
+        return {name: _to_numpy(output) for name, output in by_name(returned).items()}
+
+
+@contextmanager
+def _importing_anew(module: str) -> Iterator[None]:
+    """Forget the module and what the last model took from its folder, since files get edited."""
+    stale = {module} - {"__main__"}
+    while _imported_by_folder:
+        folder, names = _imported_by_folder.popitem()
+        stale |= names
+        sys.path[:] = [path for path in sys.path if path is not folder]
+    for name in stale:
+        if _source_file(name).endswith(".py"):
+            # Python would miss an edit that keeps a file's size, within the same second.
+            with suppress(OSError):
+                os.unlink(importlib.util.cache_from_source(_source_file(name)))
+            del sys.modules[name]
+    sys.path.insert(0, folder := os.getcwd())
+    importlib.invalidate_caches()
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        new = (name for name in set(sys.modules) - before if not name.startswith("shardscore"))
+        beside = (n for n in new if _source_file(n).startswith(f"{folder}/{n.partition('.')[0]}"))
+        _imported_by_folder[folder] = set(beside)
+
+
+def _source_file(module: str) -> str:
+    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
+
+
+def _import(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(
+            f"there is no module {module!r} in {os.getcwd()} or among the installed packages."
+        ) from None
+
+
+def _factory(module: ModuleType, name: str, allowed_python: Collection[str]) -> Any:
+    factory = vars(module).get(name)
+    if not callable(factory):
+        raise InputError(f"the module {module.__name__!r} has no function or class {name!r}.")
+    defined = factory.func if isinstance(factory, partial) else factory
+    home = getattr(defined, "__module__", None)
+    if home not in allowed_python and not f"{home}.".startswith(f"{module.__name__}."):
+        raise InputError(
+            f"{name!r} comes from the module {home!r}, which --allow-python does not name. "
+            f"Define a function in {module.__name__!r} that calls it."
+        )
+    return factory
+
+
+def _declared_version(*holders: Any) -> str | None:
+    for holder in holders:
+        version = getattr(holder, "version", None)
+        if isinstance(version, str | int | float):
+            return str(version)
+    return None
+
+
+def _to_numpy(output: Any) -> Array:
+    if hasattr(output, "detach"):  # A PyTorch tensor, which may be on a GPU or carry gradients.
+        output = output.detach().cpu().numpy()
+    elif hasattr(output, "toarray"):  # A SciPy sparse matrix.
+        output = output.toarray()
+    return np.asarray(output)

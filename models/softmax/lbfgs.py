@@ -1,0 +1,128 @@
+"""The default solver: L-BFGS on mean cross-entropy + |W|² / (2 C n), with the bias unpenalised.
+
+It stops on a bound, and never because progress is slow. The penalty alone bends the objective, so
+the optimum lies at most sum(gradient² / (2 penalty)) below the present value: the duality gap.
+
+Large problems start in float32, and go on in float64 if that cannot close the gap.
+"""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.models.softmax.line_search import State, search_line
+from shardscore.models.softmax.objective import Examples
+from shardscore.models.softmax.preconditioner import Preconditioner
+
+_MEMORY = 20
+_PATIENCE = 25  # Iterations that gain nothing, after which a precision is given up.
+_POLISHING_STEPS = 4  # Newton's steps past convergence, which a small problem can well afford.
+_NO_LOSS = 1e-18  # Only one class, or no penalty on classes that can be separated.
+
+
+class Stopping(NamedTuple):
+    tolerance: float = 1e-3
+    """A fit has converged when its objective is within this share of the optimum."""
+    most_iterations: int = 3000
+
+
+class Solution(NamedTuple):
+    state: State
+    history: list[float]
+    """The objective at each iteration."""
+    converged: bool
+
+
+def solve(examples: Examples, penalty: Array, start: Array, stopping: Stopping) -> Solution:
+    """Minimise the examples' loss + sum(penalty * weights²) / 2, with each feature's penalty."""
+    solver = _Solver(examples, penalty, start)
+    state = solver.evaluate(start)
+    solver.history.append(state.value)
+    state = solver.descend(state, stopping)
+    if (
+        solver.dtype == np.float32
+        and not solver.converged
+        and len(solver.history) <= stopping.most_iterations
+    ):
+        solver.dtype = np.float64
+        state = solver.descend(solver.evaluate(state.point), stopping)
+    return Solution(state, [*solver.history[:-1], state.value], solver.converged)
+
+
+class _Solver:
+    def __init__(self, examples: Examples, penalty: Array, start: Array) -> None:
+        self._examples, self._penalty = examples, np.append(penalty, 0)[:, None]
+        self._preconditioner = Preconditioner(examples, classes=start.shape[1])
+        self.dtype: Any = np.float64 if self._preconditioner.is_small else np.float32
+        self.history: list[float] = []
+        self.converged = False
+
+    def evaluate(self, point: Array) -> State:
+        self._preconditioner.passes += 1
+        evaluation, pull = self._examples.evaluate(point, self.dtype), self._penalty * point
+        value = evaluation.loss + float(np.vdot(pull, point)) / 2
+        noise = 10 * float(np.finfo(self.dtype).eps) * value
+        return State(point, value, evaluation.gradient + pull, evaluation, noise)
+
+    def descend(self, state: State, stopping: Stopping) -> State:
+        """Iterate until the gap is closed, or until this precision can gain no more."""
+        pairs = deque[tuple[Array, Array, float]](maxlen=_MEMORY)
+        polishing = _POLISHING_STEPS if self._preconditioner.is_small else 0
+        last_gain, least_gap, idle = state.value, np.inf, 0
+        while idle < _PATIENCE and np.isfinite(state.value):
+            ridge = self._ridge(state)
+            gap = float((np.square(state.gradient) / ridge[:, None]).sum() / 2)
+            self.converged |= (
+                gap <= stopping.tolerance * (state.value - gap) or state.value < _NO_LOSS
+            )
+            polishing -= self.converged
+            finished = polishing < 0 or gap <= 1e-16 * state.value or state.value < _NO_LOSS
+            if finished or len(self.history) > stopping.most_iterations:
+                break
+            idle += 1
+            if gap < 0.9 * least_gap or state.value < last_gain - state.noise:
+                last_gain, least_gap, idle = state.value, min(gap, least_gap), 0
+            try:
+                if self._preconditioner.refresh(state, ridge, self.dtype):
+                    pairs.clear()
+            except np.linalg.LinAlgError:  # The values are beyond this precision's range.
+                break
+            reached = search_line(self.evaluate, state, self._direction(state.gradient, pairs))
+            if reached is None:
+                if not pairs or self.converged:
+                    break
+                pairs.clear()  # They may have misled it.
+                continue
+            move, turn = reached.point - state.point, reached.gradient - state.gradient
+            if (bend := float(np.vdot(move, turn))) > 0:
+                pairs.append((move, turn, bend))
+            state = reached
+            self.history.append(state.value)
+        return state
+
+    def _ridge(self, state: State) -> Array:
+        """The curvature that each feature, and then the bias, can be relied on to have.
+
+        Where the penalty is next to nothing, a trace of one row's loss stands in for it. The bias
+        has none, so it is bounded as a typical feature is, and its slope must be under 0.1% too.
+        """
+        value = max(state.value, _NO_LOSS)
+        features = np.maximum(self._penalty[:-1, 0], 1e-13 * value / len(self._examples.rows))
+        return np.append(features, min(np.median(features), value / 2000))
+
+    def _direction(self, gradient: Array, pairs: deque[tuple[Array, Array, float]]) -> Array:
+        """The two-loop recursion."""
+        direction, shares = -gradient, []
+        for move, turn, bend in reversed(pairs):
+            shares.append(np.vdot(move, direction) / bend)
+            direction -= shares[-1] * turn
+        direction = np.ascontiguousarray(self._preconditioner.divide(direction))
+        if pairs and not self._preconditioner.is_whole:
+            _, turn, bend = pairs[-1]
+            direction *= bend / np.vdot(turn, self._preconditioner.divide(turn))
+        for (move, turn, bend), share in zip(pairs, reversed(shares), strict=True):
+            direction += (share - np.vdot(turn, direction) / bend) * move
+        # Adding one vector to every class changes no probability, and can only add to the penalty.
+        return np.asarray(direction - direction.mean(axis=1, keepdims=True))
