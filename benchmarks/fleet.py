@@ -25,7 +25,7 @@ import shardscore
 from benchmarks.common import mnist, print_row
 from shardscore import schedule
 from shardscore.jobs.job import Job
-from shardscore.jobs.step import Action, Step
+from shardscore.jobs.plan import Action, Step
 from shardscore.storage import open_store
 from tests.harness import COMMAND, Cluster, blobs, family, send, until
 from tests.s3_servers import aws_variables, faulty_proxy, s3_server

@@ -26,10 +26,18 @@ from shardscore.errors import (
 )
 from shardscore.jobs import upgrade
 from shardscore.jobs.holds import GC_LOCK_SECONDS, Owner, gc_is_running, holding
-from shardscore.jobs.manifest import InputAccount, Model, Plan, Setup
-from shardscore.jobs.outcome import Outcome, failure
+from shardscore.jobs.plan import (
+    REDUCE,
+    Action,
+    InputAccount,
+    Model,
+    Outcome,
+    Plan,
+    Setup,
+    Step,
+    failure,
+)
 from shardscore.jobs.spec import JobSpec
-from shardscore.jobs.step import REDUCE, Action, Step
 from shardscore.storage.records import encode_record, read_record, read_sealed, write_record
 from shardscore.storage.store import Store
 

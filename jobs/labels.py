@@ -18,7 +18,7 @@ from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.storage.columns import common_type, label_text, to_numpy
 from shardscore.storage.readers.columns.numbers import is_missing
-from shardscore.storage.readers.doubts import Doubt
+from shardscore.storage.readers.source import Doubt
 from shardscore.storage.schema import Label, Labels
 
 MOST_CLASSES = 100_000

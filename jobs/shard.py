@@ -16,7 +16,7 @@ from shardscore.errors import InputError
 from shardscore.jobs import upgrade
 from shardscore.jobs.job import Job
 from shardscore.jobs.labels import WHOLE_NUMBER, LabelBook
-from shardscore.jobs.manifest import ShardNotes
+from shardscore.jobs.plan import ShardNotes
 from shardscore.storage import shards
 from shardscore.storage.columns import common_type, texts, to_arrow, to_numpy
 from shardscore.storage.readers import Batch

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardscore.errors import DamagedFileError, NewerFormatError
 from shardscore.jobs.job import Job
-from shardscore.jobs.outcome import Outcome
+from shardscore.jobs.plan import Outcome
 
 
 def submitted_at(job_id: str) -> datetime:

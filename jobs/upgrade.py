@@ -89,7 +89,7 @@ def summary(job: "Job", index: int, fields: Fields) -> Fields:
     """A result said nothing of its shard's rows, which were always stored and still are."""
     if "notes" in fields:
         return fields
-    from shardscore.jobs.results.scoring import describe_rows
+    from shardscore.jobs.score import describe_rows
     from shardscore.jobs.shard import read_shard
 
     test = _test_set(job.store, job.manifest_path)

@@ -3,6 +3,9 @@
 from shardscore import schedule
 from shardscore.api import (
     JobHandle,
+    compare,
+    evaluate,
+    export_features,
     gc,
     get_job,
     list_jobs,
@@ -12,7 +15,6 @@ from shardscore.api import (
     scale,
     submit,
 )
-from shardscore.comparison import compare
 from shardscore.errors import (
     BrokerError,
     DamagedFileError,
@@ -22,9 +24,8 @@ from shardscore.errors import (
     ShardscoreError,
     StoreError,
 )
-from shardscore.evaluation import evaluate, export_features
+from shardscore.handle import Result
 from shardscore.keywords import JobOptions
-from shardscore.result import Result
 from shardscore.storage.store import StoreUnavailableError
 from shardscore.version import VERSION as __version__
 

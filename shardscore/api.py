@@ -1,24 +1,26 @@
 """The Python API. Each function imports only what it uses, so that light calls start quickly."""
 
 import logging
+import os
+import shutil
 from collections.abc import Collection
 from dataclasses import asdict
 from datetime import timedelta
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Unpack
 
 import msgspec
 
 from shardscore.errors import InputError
-from shardscore.handle import Device, delivered, no_progress, open_broker
+from shardscore.handle import Device, Result, delivered, no_progress, open_broker
 from shardscore.handle import JobHandle as JobHandle
 from shardscore.jobs.holds import lasting_holds
-from shardscore.jobs.job import Job, Progress, job_ids
+from shardscore.jobs.job import REPORT, Job, Progress, job_ids
 from shardscore.jobs.options import merge_job_file, python_modules
 from shardscore.jobs.reports.destination import check_out
 from shardscore.jobs.status import status_of
 from shardscore.keywords import Data, JobOptions
-from shardscore.result import Result
 from shardscore.storage import open_store
 from shardscore.storage.store import Location
 from shardscore.wording import naming_keywords
@@ -45,7 +47,7 @@ def run(
     `train` and `test` are each a path, an Arrow table, a DataFrame, a `(features, labels)` pair or,
     for `test`, features alone. `options` are those of `shardscore run`, as in `k=[1, 5]`.
     """
-    from shardscore.workers.execution import Execution
+    from shardscore.workers.local import Execution
 
     given = merge_job_file(job_file, {"train": train, "test": test, **options})
     if workers is not None and not isinstance(workers, Integral):
@@ -157,3 +159,51 @@ def gc(
     opened = open_store(store)
     removed = collect(opened, older_than.total_seconds(), protected_jobs(opened), dry_run=dry_run)
     return asdict(removed) | {"dry_run": dry_run}
+
+
+@naming_keywords
+def evaluate(
+    data: Any, prediction: str | None = None, scores: Any = None, **options: Any
+) -> Result:
+    """Make a job of the predictions or scores in a file or table. It takes the options of `run`."""
+    if prediction is None and scores is None and options.get("job_file") is None:
+        raise InputError("Name the column of predictions with --prediction, or give --scores.")
+    return run(test=data, prediction=prediction, scores=scores, **options)
+
+
+@naming_keywords
+def export_features(job: Any, out: str | os.PathLike[str], *, store: Location = None) -> list[Path]:
+    """Write the features of a job with an encoder. `job` is its id, name, handle or result."""
+    from shardscore.jobs.reports.destination import check_out, staged
+    from shardscore.jobs.reports.features import FILE_NAMES, write_features
+
+    found = getattr(job, "_job", None) or Job.find(open_store(store), job)
+    found.require_success()
+    check_out(out, msgspec.structs.asdict(found.spec), names=FILE_NAMES)
+    with staged(out) as stage:
+        names = write_features(found, stage)
+        # A report marks a folder as outputs, which reading the folder around it then skips.
+        if not Path(out, REPORT).expanduser().exists():
+            shutil.copyfile(found.output(REPORT), stage / REPORT)
+    return [Path(out).expanduser() / name for name in names]
+
+
+@naming_keywords
+def compare(a: Any, b: Any = None, *more: Any, store: Location = None) -> dict[str, Any]:
+    """Compare the accuracy of jobs, each given as an id, a name, a handle or a result.
+
+    For two jobs, this says how the second differs from the first. Any other number are ranked, and
+    each is tested against the best with Holm's correction.
+    """
+    from shardscore.jobs.judging import compare as comparing
+    from shardscore.jobs.results import Results
+
+    jobs = [job for job in (a, b, *more) if job is not None]
+    found = [getattr(job, "_job", None) or Job.find(open_store(store), job) for job in jobs]
+    distinct = {job.id: job for job in found}.values()
+    for job in distinct:
+        if job.report().get("test_is_training"):
+            log.warning("Job %s scored its own training rows, so its accuracy is too high.", job.id)
+    if len(found) == 2:
+        return comparing.compare(*map(Results, found))
+    return comparing.rank([Results(job) for job in distinct])

@@ -1,25 +1,114 @@
-"""A job as Python programs hold it: its status, its result, and stopping and resuming it."""
+"""A job as Python programs hold it: a handle to follow or steer it, and its result."""
 
+import os
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from shardscore.errors import DamagedFileError, NewerFormatError, StoreError
+from shardscore.errors import (
+    DamagedFileError,
+    InputError,
+    JobInputError,
+    NewerFormatError,
+    StoreError,
+)
 from shardscore.jobs.holds import holding
-from shardscore.jobs.job import Job, Progress
-from shardscore.jobs.outcome import Outcome
+from shardscore.jobs.job import NEIGHBOURS, PREDICTIONS, REJECTED, Job, Progress
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.plan import Outcome
 from shardscore.jobs.reports.destination import check_out
+from shardscore.jobs.reports.schema import Report, report_of
+from shardscore.jobs.reports.summary import Summary, summarise
 from shardscore.jobs.status import seconds_left, status_of
-from shardscore.result import Result
 from shardscore.storage.store import Location, Store
+from shardscore.wording import naming_keywords
 
+if TYPE_CHECKING:
+    import pyarrow as pa
 if TYPE_CHECKING:
     from shardscore.workers.broker import Broker
 
-from shardscore.wording import naming_keywords
 
 Device = Literal["auto", "cpu", "gpu"]
+
+
+class Result:
+    """Tables are read, and the page is drawn, only when they are asked for."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self.job_id = job, job.id
+        self.report: Report = report_of(job)
+        """The content of report.json."""
+
+    @property
+    def accuracy(self) -> float | None:
+        """The share of the scored, labelled rows that are right; None if there are none."""
+        return self.report["accuracy"]
+
+    @property
+    def passed(self) -> bool:
+        """False if a quality gate failed, or if the classes of the scores are in doubt."""
+        gate = self.report["gate"]
+        return (gate is None or gate["passed"]) and not self.report.get("doubt")
+
+    def raise_if_in_doubt(self) -> None:
+        if doubt := self.report.get("doubt"):
+            error = JobInputError(f"Job {self.job_id} is in doubt. {doubt['message']}")
+            error.result = self
+            raise error
+
+    @property
+    def folder(self) -> str:
+        """Where the outputs are in the store."""
+        return f"{self._job.store.location}/{self._job.folder}"
+
+    @cached_property
+    def predictions(self) -> "pa.Table":
+        return self._table(PREDICTIONS)
+
+    @cached_property
+    def neighbours(self) -> "pa.Table":
+        """The output of a job that only searched for neighbours."""
+        return self._table(NEIGHBOURS)
+
+    @cached_property
+    def rejected(self) -> "pa.Table":
+        return self._table(REJECTED)
+
+    def _table(self, name: str) -> "pa.Table":
+        import pyarrow.parquet as pq
+
+        if name not in (main := kind_of(self._job.spec).output, REJECTED):
+            raise InputError(f"Job {self.job_id} has no {name}. Use `.{Path(main).stem}`.")
+        with pq.ParquetFile(self._job.output(name)) as file:
+            return file.read()
+
+    def html(self) -> str:
+        """The content of report.html, which is also left in the job's folder."""
+        from shardscore.jobs.reports.page import stored_page
+
+        return stored_page(self._job, self.report)
+
+    @naming_keywords
+    def save(
+        self, folder: str | os.PathLike[str], *, csv: bool = False, tensorboard: bool = False
+    ) -> Path:
+        """Put the outputs in a folder; on request also a CSV file and TensorBoard logs."""
+        from shardscore.jobs.reports.export import export
+
+        return export(self._job, self.report, folder, csv=csv, tensorboard=tensorboard)
+
+    @property
+    def summary(self) -> Summary:
+        return summarise(self.report)
+
+    def __repr__(self) -> str:
+        return self.summary.text()
+
+    def _repr_html_(self) -> str:
+        return self.summary.html()
 
 
 def no_progress(step: str, done: int, total: int) -> None:
@@ -87,7 +176,7 @@ class JobHandle:
         check_out(out, {})
         with ExitStack() as stack:
             if not (job := self._refreshed()).has_ended():
-                from shardscore.workers.cluster.wait import wait
+                from shardscore.workers.cluster.client import wait
 
                 with suppress(StoreError):  # A reader need not be allowed to write.
                     stack.enter_context(holding(job.store, job.folder))
@@ -121,7 +210,7 @@ class JobHandle:
 
         By default a submitted job goes back to the cluster, and one from `run` runs here.
         """
-        from shardscore.jobs.submit.resume import is_whole, reopened
+        from shardscore.jobs.submit.feed import is_whole, reopened
 
         job = self._refreshed()
         if is_whole(job):
@@ -129,7 +218,7 @@ class JobHandle:
         if cluster is None:
             cluster = workers is None and (owner := job.owner()) is not None and not owner.runs_it
         if not cluster:
-            from shardscore.workers.execution import Execution
+            from shardscore.workers.local import Execution
 
             Execution(job.store, workers, device, frozenset(allow_python), progress).resume(job)
             return self

@@ -15,10 +15,9 @@ from shardscore.errors import BrokerError, InputError, JobFailedError, StoreErro
 from shardscore.jobs.job import Job, new_job_id
 from shardscore.jobs.options import read_toml
 from shardscore.jobs.schedules import log
-from shardscore.jobs.schedules.advance import advance
+from shardscore.jobs.schedules.advance import advance, history_rows
 from shardscore.jobs.schedules.checks import checked_definition
 from shardscore.jobs.schedules.definition import Definition
-from shardscore.jobs.schedules.history import history_rows
 from shardscore.jobs.schedules.log import Schedule
 from shardscore.storage import open_store
 from shardscore.storage.store import Location, Store, StoreUnavailableError

@@ -6,8 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import TypeVar
 
+import pyarrow as pa
+
 Item = TypeVar("Item")
 Out = TypeVar("Out")
+
+REMOTE_THREADS = 16
+"""For small files on S3, where the time goes on waiting."""
 
 
 def map_ahead(
@@ -27,3 +32,17 @@ def map_ahead(
             pending.append(pool.submit(function, item))
         while pending:
             yield pending.popleft().result()
+
+
+def reading_threads() -> int:
+    """Each thread holds a batch, so their number also bounds memory."""
+    return min(int(pa.cpu_count()), 16)
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items, each made on another thread while the one before it is used."""
+    with ThreadPoolExecutor(1, thread_name_prefix="shardscore-read") as pool:
+        pending = pool.submit(next, items, None)
+        while (item := pending.result()) is not None:
+            pending = pool.submit(next, items, None)
+            yield item

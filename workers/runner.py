@@ -6,17 +6,16 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shardscore.errors import InputError
-from shardscore.jobs.evaluate.positive import check_gates
+from shardscore.jobs.context import Host, ModelCache
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.base import LostProductError
-from shardscore.jobs.kinds.host import Host
-from shardscore.jobs.model_cache import ModelCache
-from shardscore.jobs.results.reduce import reduce
-from shardscore.jobs.results.scoring import score_shard
-from shardscore.jobs.results.shard_result import Worker
+from shardscore.jobs.measures.table import check_gates
+from shardscore.jobs.plan import Action, Step
+from shardscore.jobs.reduce import reduce
+from shardscore.jobs.results import Worker
+from shardscore.jobs.score import score_shard
 from shardscore.jobs.shard import Shard, read_shard
-from shardscore.jobs.step import Action, Step
 from shardscore.jobs.submit.in_place import read_in_place
 from shardscore.models.compute.resources import Resources
 from shardscore.storage.records import write_record

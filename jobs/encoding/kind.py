@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from shardscore.jobs.context import Host
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
-from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.own_record import OwnRecord, describe_model
-from shardscore.jobs.manifest import Setup
+from shardscore.jobs.plan import Setup
 
 if TYPE_CHECKING:
     from shardscore.jobs.submit.submission import Submission
@@ -33,20 +33,20 @@ class BehindEncoder:
         return RowCost(encoding.seconds + scoring.seconds, encoding.outputs + scoring.outputs)
 
     def encode(self, job: Job, shard: int, host: Host) -> None:
-        from shardscore.jobs.encoding.training import encode_shard
+        from shardscore.jobs.stages.encoding import encode_shard
 
         encode_shard(job, shard, host)
 
     def prepare(self, job: Job, setup: Setup, host: Host) -> Setup:
-        from shardscore.jobs.encoding.training import with_features
+        from shardscore.jobs.stages.encoding import with_features
 
         if not setup.spec.model_from:  # A borrowed training set has its features already.
             setup = self._kind.complete(job, replace(setup, model=with_features(job, host)))
         return self._kind.prepare(job, setup, host)
 
     def load(self, job: Job, host: Host) -> Loaded:
-        from shardscore.jobs.encoding.encoder import EncodingPredictor
-        from shardscore.jobs.kinds.own_model import OwnModel
+        from shardscore.jobs.stages.encoder import EncodingPredictor
+        from shardscore.jobs.user_model import OwnModel
 
         own, loaded = OwnModel(job, OwnRecord.of(job.model), host), self._kind.load(job, host)
         return loaded._replace(predictor=EncodingPredictor(own, loaded.predictor))

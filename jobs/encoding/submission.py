@@ -15,18 +15,17 @@ import pyarrow as pa
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
-from shardscore.jobs.encoding.encoder import stored_features, try_once
-from shardscore.jobs.encoding.row_keys import KEY_BYTES
-from shardscore.jobs.encoding.training import SHARD_FOLDER, training_shard_path
 from shardscore.jobs.kinds.base import Kind, Prepared
-from shardscore.jobs.kinds.own_model import OwnModel
 from shardscore.jobs.kinds.own_record import OwnRecord
-from shardscore.jobs.manifest import Model, ValueRange
-from shardscore.jobs.results.samples import value_range, widest_range
+from shardscore.jobs.plan import Model, ValueRange
+from shardscore.jobs.samples import value_range, widest_range
+from shardscore.jobs.stages.encoder import stored_features, try_once
+from shardscore.jobs.stages.encoding import SHARD_FOLDER, training_shard_path
 from shardscore.jobs.submit.submission import Submission
+from shardscore.jobs.user_model import KEY_BYTES, OwnModel
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers import Batch, Source
-from shardscore.storage.readers.doubts import ask
+from shardscore.storage.readers.source import ask
 from shardscore.storage.schema import Layout
 from shardscore.storage.shards import write_shard
 

@@ -6,8 +6,7 @@ from shardscore.errors import NewerFormatError
 from shardscore.jobs.encoding.kind import BehindEncoder
 from shardscore.jobs.kinds.base import Kind
 from shardscore.jobs.kinds.given import Given
-from shardscore.jobs.kinds.knn import Knn
-from shardscore.jobs.kinds.neighbours import Neighbours
+from shardscore.jobs.kinds.knn import Knn, Neighbours
 from shardscore.jobs.kinds.own import Own
 from shardscore.jobs.kinds.softmax import Softmax
 from shardscore.jobs.spec import JobSpec

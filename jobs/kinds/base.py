@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardscore.errors import DamagedFileError, InputError
+from shardscore.jobs.context import Host as Host
 from shardscore.jobs.job import PREDICTIONS, Job
-from shardscore.jobs.kinds.host import Host as Host
-from shardscore.jobs.manifest import Model, Setup
+from shardscore.jobs.plan import Model, Setup
 from shardscore.jobs.spec import JobSpec
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class Kind(ABC):
         """Do the `prepare` step, and return the setup to score with."""
         if not setup.spec.tune:
             return setup
-        from shardscore.jobs.folds.tuning import tune
+        from shardscore.jobs.tuning import tune
 
         return self.complete(job, tune(job, setup, self.trials(job, setup, host), host))
 
@@ -145,7 +145,7 @@ class Kind(ABC):
         """Entries to add to report.json."""
         if not job.spec.holds_out_rows:
             return {}
-        from shardscore.jobs.folds.findings import duplicates, fold_findings
+        from shardscore.jobs.judging.findings import duplicates, fold_findings
 
         return {"duplicates": duplicates(job)} | (
             fold_findings(job) if job.spec.scores_itself else {}

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardscore.errors import InputError
+from shardscore.jobs.context import Host
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
-from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.own_record import describe_reading, report_reading
-from shardscore.jobs.manifest import Model, Setup
+from shardscore.jobs.plan import Model, Setup
 from shardscore.jobs.spec import JobSpec
 from shardscore.storage.schema import Labels, Layout
 
@@ -32,8 +32,8 @@ class Given(Kind):
         return {"features": "a model's input", **dict.fromkeys(idle, "--scores")}
 
     def submit(self, submission: "Submission") -> Prepared:
-        from shardscore.jobs.evaluate.requirements import parse_requirement
         from shardscore.jobs.kinds.given_columns import given_model
+        from shardscore.jobs.measures.table import parse_requirement
 
         spec = submission.spec
         if spec.model_from:

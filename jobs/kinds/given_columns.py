@@ -29,7 +29,7 @@ from shardscore.jobs.labels import (
     matcher_for,
     numeric_value,
 )
-from shardscore.jobs.manifest import Model
+from shardscore.jobs.plan import Model
 from shardscore.jobs.spec import JobSpec
 from shardscore.models.own.scores import NO_PREDICTION, are_probabilities
 from shardscore.models.own.usage import Reading, Scale
@@ -37,7 +37,7 @@ from shardscore.storage.columns import label_text
 from shardscore.storage.readers import Batch, Source
 from shardscore.storage.readers.columns.names import words
 from shardscore.storage.readers.columns.numbers import is_missing
-from shardscore.storage.readers.doubts import ask
+from shardscore.storage.readers.source import ask
 from shardscore.storage.schema import Label, Labels, Layout
 
 

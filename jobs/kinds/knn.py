@@ -1,22 +1,26 @@
-"""K nearest neighbours. Nothing is fitted: each worker searches the stored training set."""
+"""K nearest neighbours, with a vote or without. Each worker searches the stored training set."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from shardscore.errors import InputError
-from shardscore.jobs.job import Job
+from shardscore.jobs.context import Host
+from shardscore.jobs.job import NEIGHBOURS, Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost, Trial
-from shardscore.jobs.kinds.host import Host
-from shardscore.jobs.manifest import Setup
+from shardscore.jobs.plan import Setup
 from shardscore.jobs.spec import JobSpec
 
 if TYPE_CHECKING:
     from shardscore.jobs.submit.submission import Submission
 
 _COMPARISONS_A_SECOND = 2**40  # Of one feature of one pair of rows, with the screens' help.
+if TYPE_CHECKING:
+    from shardscore.jobs.submit.submission import Submission
+    from shardscore.storage.readers import Batch
 
 
 class Knn(Kind):
@@ -74,8 +78,8 @@ class Knn(Kind):
         setup = super().prepare(job, setup, host)
         if setup.model.validation is None:
             return setup
-        from shardscore.jobs.folds.tuning import validate
         from shardscore.jobs.kinds.knn_loading import classifier
+        from shardscore.jobs.tuning import validate
 
         predictor = classifier(job, setup, host, by_folds=False)
         return validate(job, setup, Trial(self.variants(setup.spec), predictor), host)
@@ -100,3 +104,45 @@ def on_engine(predictor: Any, job: Job, host: Host) -> Loaded:
 
     engine = engine_for(job.setup, host)
     return Loaded(predictor, engine, host.resources.device if engine == "tensorflow" else "cpu")
+
+
+class Neighbours(Knn):
+    name = "neighbours"
+    options = ("k", "metric", "scale", "engine")
+    trains, takes_folds, needs_labels = False, False, False
+    purpose = "the neighbours command"
+    output, command = NEIGHBOURS, "neighbours"
+
+    def claims(self, options: Mapping[str, Any]) -> bool:
+        return options.get("model") == self.name
+
+    def needs_test_set(self, spec: JobSpec) -> bool:
+        return False
+
+    def unused_options(self, spec: JobSpec) -> dict[str, str]:
+        gates = ("min_accuracy", "require", "baseline", "positive")
+        return dict.fromkeys((*gates, "probabilities", "slice", "top_n"), "a classifier")
+
+    def submit(self, submission: "Submission") -> Prepared:
+        if submission.earlier:
+            raise InputError(f"Job {submission.earlier.id} only found neighbours. Give --train.")
+        if submission.spec.train is None or len(submission.spec.k) > 1:
+            raise InputError("Give the rows to search among with --train, and one value of --k.")
+        return super().submit(submission)
+
+    def model_input(self, batch: "Batch", setup: Setup) -> "Batch":
+        return dataclasses.replace(batch, labels=None)
+
+    def load(self, job: Job, host: Host) -> Loaded:
+        from shardscore.jobs.kinds.knn_loading import Searches
+
+        searches = Searches.load(job, job.setup, host, by_folds=job.spec.scores_itself)
+        return on_engine(searches.nearest_rows(), job, host)
+
+    def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
+        return [{"k": spec.k[0]}]
+
+    def describe(self, report: dict[str, Any]) -> list[str]:
+        options = report["options"]
+        others = "" if options["test"] else " other"
+        return [f"the {options['k'][0]} nearest{others} rows", options["metric"]]

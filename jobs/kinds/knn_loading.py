@@ -10,17 +10,16 @@ import msgspec
 import numpy as np
 
 from shardscore.array_type import Array
+from shardscore.jobs.context import Host
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.host import Host
-from shardscore.jobs.kinds.stored import load_folds, load_rows
-from shardscore.jobs.manifest import Rows, Setup
+from shardscore.jobs.plan import Rows, Setup
+from shardscore.jobs.training_set import load_folds, load_rows
 from shardscore.models.compute.resources import Resources
 from shardscore.models.feature_scaling import fit_scaling
 from shardscore.models.folds import OutOfFold
 from shardscore.models.knn.folds import FoldFilter, SearchesOutside
-from shardscore.models.knn.model import KnnClassifier, NearestRows, class_weights
+from shardscore.models.knn.model import KnnClassifier, NearestRows, VotingRules, class_weights
 from shardscore.models.knn.search import NeighbourSearch
-from shardscore.models.knn.vote import VotingRules
 from shardscore.models.prediction import Predictor
 from shardscore.storage import host_cache
 

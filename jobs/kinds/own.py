@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
+from shardscore.jobs.context import Host
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
-from shardscore.jobs.kinds.host import Host
 from shardscore.jobs.kinds.own_record import (
     OwnRecord,
     describe_model,
     describe_reading,
     report_reading,
 )
-from shardscore.jobs.manifest import Model, Setup
 from shardscore.jobs.options import is_model_file
+from shardscore.jobs.plan import Model, Setup
 from shardscore.jobs.spec import JobSpec
 from shardscore.storage.schema import Labels, Layout
 
 if TYPE_CHECKING:
-    from shardscore.jobs.kinds.own_model import OwnModel
     from shardscore.jobs.submit.submission import Submission
+    from shardscore.jobs.user_model import OwnModel
 
 INPUT_OPTIONS = ("input_scale", "input_mean", "input_std", "model_output")
 """The options that a model takes, whether it classifies or encodes."""
@@ -39,9 +39,8 @@ class Own(Kind):
         return is_model_file(origin) and not origin.endswith(".npz")
 
     def submit(self, submission: "Submission") -> Prepared:
-        from shardscore.jobs.kinds.own_classes import class_names
-        from shardscore.jobs.kinds.own_model import OwnModel
-        from shardscore.jobs.kinds.own_reading import Hints
+        from shardscore.jobs.kinds.own_classes import Hints, class_names
+        from shardscore.jobs.user_model import OwnModel
 
         job, spec, host = submission.job, submission.spec, submission.host
         if submission.earlier:
@@ -69,14 +68,14 @@ class Own(Kind):
         return OwnRecord.of(setup.model).row_cost()
 
     def prepare(self, job: Job, setup: Setup, host: Host) -> Setup:
-        from shardscore.jobs.kinds.own_model import OwnModel
+        from shardscore.jobs.user_model import OwnModel
 
         own = OwnModel(job, OwnRecord.of(setup.model), host)
         return replace(setup, model=_after_trial(own, setup.model, setup.spec))
 
     def load(self, job: Job, host: Host) -> Loaded:
-        from shardscore.jobs.kinds.own_model import OwnModel
-        from shardscore.models.own.predictors import OwnClassifier
+        from shardscore.jobs.user_model import OwnModel
+        from shardscore.models.own.trial import OwnClassifier
 
         own = OwnModel(job, OwnRecord.of(job.model), host)
         assert job.model.reading
@@ -92,7 +91,7 @@ class Own(Kind):
 
 def _after_trial(own: "OwnModel", model: Model, spec: JobSpec) -> Model:
     """The model with its classes, which only the trial can tell."""
-    from shardscore.jobs.kinds.own_reading import Hints, read_trial
+    from shardscore.jobs.kinds.own_classes import Hints, read_trial
 
     outputs, hints = own.run_trial(classifies=True), msgspec.convert(model.details["hints"], Hints)
     classes, reading = read_trial(own.loaded(), outputs, own.record, spec, hints)

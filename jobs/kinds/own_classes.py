@@ -1,15 +1,22 @@
-"""The names of a model's outputs, which come in the user's order and not in the job's."""
+"""What the outputs of a user's classifier mean: their classes, and their kind of score."""
 
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
+from shardscore.array_type import Array
 from shardscore.errors import InputError
-from shardscore.jobs.labels import ClassMatcher, LabelBook, in_order
-from shardscore.models.own.scores import are_fractions
-from shardscore.models.own.usage import Scale
+from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.labels import ClassMatcher, LabelBook, in_order, numeric_value, refuse_too_many
+from shardscore.jobs.spec import JobSpec
+from shardscore.models.own.forms.base import LoadedModel
+from shardscore.models.own.scores import are_fractions, are_probabilities, class_scores
+from shardscore.models.own.usage import Reading, Scale
 from shardscore.storage.columns import texts
 from shardscore.storage.schema import Labels
 
@@ -72,3 +79,130 @@ def scale_of(width: int, low: float, high: float, *, adds_up: bool, what: str) -
 def with_positive_last(two: Labels, positive: str) -> Labels:
     is_first = ClassMatcher(two).find(positive) == 0
     return Labels(two.type, two.values[::-1]) if is_first else two
+
+
+class Hints(msgspec.Struct, frozen=True):
+    """What the submitter can tell of the classes, for whoever runs the trial."""
+
+    classes: list[str]
+    """Those of `--classes`."""
+    labels: Labels
+    """Those of the test set's first rows, in order."""
+
+
+def read_trial(
+    model: LoadedModel, outputs: Array, own: OwnRecord, spec: JobSpec, hints: Hints
+) -> tuple[Labels, Reading]:
+    """The job's classes, and how the model's outputs stand for them."""
+    assert own.trial
+    known = _own_classes(model.class_names)
+    numbers = [int(n) for n in map(numeric_value, (known or hints.labels).values) if n is not None]
+    scores, answers = outputs.astype(np.float64), None
+    if own.trial.with_label or (not spec.model_scores and _are_classes(outputs, numbers)):
+        scores, answers = scores[:, :-1], scores[:, -1]
+    width = scores.shape[1]
+    refuse_too_many(width, f"the outputs of {own.name}")
+    if known and len(known.values) != max(2, width) and width:
+        known, width = (None, width) if answers is None else (known, 0)
+
+    given = as_labels(hints.classes) if hints.classes else None
+    if known:
+        codes = _codes_of(model.class_names)
+    else:
+        codes = _assumed_codes(width, answers, numbers, given)
+    evidence: str | None
+    if given:
+        check_count(hints.classes, 1 if width == 1 else len(codes), own.name)
+        named, evidence = given, "--classes"
+    elif known or codes != list(range(len(codes))):
+        named, evidence = known or Labels("int64", list(codes)), "the model"
+    else:
+        named, evidence = _assumed_classes(len(codes), width, hints.labels, spec.positive)
+    classes, places = in_job_order(named)
+    reading = Reading(scale="none", output_of_class=places, evidence=evidence)
+    if answers is not None:
+        reading = replace(reading, answer_of_class=[codes[place] for place in places])
+    if width:
+        reading = replace(reading, scale=_scale(scores, spec, own.name))
+        scores = class_scores(scores, probabilities=reading.scale == "probabilities")
+        if answers is not None and _contradict(scores, answers, codes):
+            reading = _without_contradiction(reading)
+    lone_class = reading.output_of_class.index(1) if width == 1 else None
+    return classes, replace(reading, lone_class=lone_class)
+
+
+def _own_classes(names: Sequence[Any]) -> Labels | None:
+    if not names or isinstance(names[0], bool):
+        return Labels("bool", list(names)) if names else None
+    return as_labels([str(name).removesuffix(".0" * isinstance(name, float)) for name in names])
+
+
+def _codes_of(names: Sequence[Any]) -> list[int]:
+    """What a model predicts for each of its classes: the number itself, or a word's place."""
+    return list(range(len(names)) if isinstance(names[0], str) else map(int, names))
+
+
+def _are_classes(outputs: Array, known: list[int]) -> bool:
+    """Whether a lone output is a prediction. A probability, too, may be just 0 or 1 for a while."""
+    if outputs.shape[1] > 1 or (outputs % 1 != 0).any():
+        return False
+    values = set(outputs.ravel().tolist())
+    if outputs.dtype.kind != "f" or values == {-1, 1} or (min(values) >= 0 and max(values) > 1):
+        return True
+    return values <= set(known) and not set(known) <= {0, 1}
+
+
+def _assumed_codes(
+    width: int, answers: Array | None, labels: list[int], given: Labels | None
+) -> list[int]:
+    """What a model that names no classes predicts for each: 0, 1, ..., unless it shows others."""
+    seen = set() if answers is None else set(map(int, answers.tolist()))
+    if given and given.type == "int64" and seen:
+        listed = list(map(int, given.values))
+        if seen <= set(listed) and set(listed) != set(range(len(listed))):
+            return listed
+    if width or given:
+        return list(range(max(2, width) if width or not given else len(given.values)))
+    if not labels and 0 <= min(seen) <= max(seen) < 1000:
+        return list(range(max(1, *seen) + 1))
+    return sorted({*seen, *labels})
+
+
+def _assumed_classes(
+    count: int, width: int, labels: Labels, positive: str | None
+) -> tuple[Labels, str | None]:
+    """0, 1, ..., but a lone score is of the positive class, or of the greater of two numbers."""
+    classes = Labels("int64", list(range(count)))
+    if width == 1 and len(labels.values) == 2 and ClassMatcher(classes).match(labels)[1]:
+        classes = labels if positive or labels.type != "string" else classes
+    if width == 1 and positive:
+        return with_positive_last(classes, positive), "--positive"
+    return classes, None
+
+
+def _scale(scores: Array, spec: JobSpec, name: str) -> Scale:
+    if spec.model_scores == "confidence":
+        raise InputError("--model-scores confidence is for `shardscore evaluate`. Drop it.")
+    if spec.model_scores == "probabilities" and not are_fractions(scores).all():
+        raise InputError(
+            f"--model-scores is probabilities, but the outputs of {name} lie outside 0 to 1."
+        )
+    adds_up = bool(are_probabilities(scores).all())
+    return spec.model_scores or scale_of(
+        scores.shape[1], scores.min(), scores.max(), adds_up=adds_up, what=name
+    )
+
+
+def _contradict(scores: Array, answers: Array, codes: list[int]) -> bool:
+    """On most rows. A threshold other than a half is no contradiction."""
+    is_second, margins = answers == codes[-1], scores[:, -1] - scores[:, 0]
+    if len(codes) == 2 and 0 < is_second.mean() < 1:
+        return bool(margins[is_second].mean() < margins[~is_second].mean())
+    return bool((np.take(codes, scores.argmax(axis=1)) != answers).mean() > 0.5)
+
+
+def _without_contradiction(reading: Reading) -> Reading:
+    places, cause = reading.output_of_class, "since they contradict its label output"
+    if len(places) == 2:
+        return replace(reading, output_of_class=places[::-1], note=f"scores negated, {cause}")
+    return replace(reading, scale="none", note=f"scores dropped, {cause}")

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from shardscore.jobs.kinds.base import RowCost
-from shardscore.jobs.manifest import Model
+from shardscore.jobs.plan import Model
 from shardscore.jobs.spec import JobSpec
 from shardscore.models.own.reference import Form
 from shardscore.models.own.usage import ModelSetup, TrialResult

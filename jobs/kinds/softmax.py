@@ -8,10 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from shardscore.errors import InputError
+from shardscore.jobs.context import Host
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost, Trial
-from shardscore.jobs.kinds.host import Host
-from shardscore.jobs.manifest import Setup, model_path
+from shardscore.jobs.plan import Setup, model_path
 from shardscore.jobs.spec import JobSpec
 from shardscore.models.softmax.recipe import Recipe
 
@@ -62,7 +62,7 @@ class Softmax(Kind):
         return RowCost(setup.model.layout.width * len(setup.model.classes.values) * 2e-11)
 
     def trials(self, job: Job, setup: Setup, host: Host) -> Iterator[Trial]:
-        from shardscore.jobs.kinds.softmax_loading import fitted_by_folds
+        from shardscore.jobs.kinds.weights import fitted_by_folds
 
         penalties = setup.spec.c if setup.spec.solver == "lbfgs" else setup.spec.c[:1]
         for scale, c in product(setup.spec.scalings, penalties):
@@ -70,15 +70,14 @@ class Softmax(Kind):
             yield Trial([{"scale": scale, "c": c}], fitted_by_folds(job, setup.model, recipe, host))
 
     def fit(self, job: Job, index: int, host: Host) -> None:
-        from shardscore.jobs.kinds.softmax_loading import fit_weights
-        from shardscore.jobs.kinds.weights import write_weights
+        from shardscore.jobs.kinds.weights import fit_weights, write_weights
 
         fold = index if job.spec.scores_itself else None
         weights = fit_weights(job, job.model, recipe_of(job.spec), fold, host)
         write_weights(job.store, job.model.fitted[index], weights)
 
     def load(self, job: Job, host: Host) -> Loaded:
-        from shardscore.jobs.kinds.softmax_loading import stored_predictor
+        from shardscore.jobs.kinds.weights import stored_predictor
 
         return Loaded(stored_predictor(job, host))
 

@@ -1,4 +1,4 @@
-"""Softmax weights: as stored, and as the `.npz` that users bring and take away."""
+"""Softmax weights: fitted, stored, and as the `.npz` that users bring and take away."""
 
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -7,10 +7,18 @@ import numpy as np
 import pyarrow as pa
 
 from shardscore.array_type import Array
-from shardscore.errors import InputError
+from shardscore.errors import DamagedFileError, InputError
+from shardscore.jobs.context import Host
 from shardscore.jobs.job import Job
+from shardscore.jobs.kinds.base import LostProductError
 from shardscore.jobs.labels import LabelBook, in_order
-from shardscore.jobs.manifest import Model, model_path
+from shardscore.jobs.plan import Model, model_path
+from shardscore.jobs.training_set import load_folds, load_rows
+from shardscore.models.fingerprints import fingerprints
+from shardscore.models.folds import OutOfFold
+from shardscore.models.prediction import Predictor
+from shardscore.models.softmax.model import SoftmaxModel
+from shardscore.models.softmax.recipe import Recipe
 from shardscore.storage.columns import single_chunk, to_arrow, to_numpy
 from shardscore.storage.readers import labels_from, read_npz
 from shardscore.storage.readers.source import LARGEST_VALUE
@@ -100,3 +108,54 @@ def _oriented(arrays: dict[str, Array], path: str) -> tuple[Array, Array]:
     if len(bias) == 1 and len(arrays.get("classes", (0, 1))) == 2:  # One logit: the second class's.
         return np.pad(weights, ((0, 0), (1, 0))), np.pad(bias, (1, 0))
     return weights, bias
+
+
+def fit_weights(job: Job, model: Model, recipe: Recipe, fold: int | None, host: Host) -> Weights:
+    """On the whole training set, or on all but one fold."""
+    from shardscore.models.softmax.train import train
+
+    assert model.training
+    training, classes = load_rows(job, model.training), len(model.classes.values)
+    validation = load_rows(job, model.validation) if model.validation else None
+    rows = None if fold is None else np.flatnonzero(load_folds(job, model)[1] != fold)
+    weights, bias, account = train(training, validation, classes, recipe, host.resources, rows=rows)
+    prints = fingerprints(training[0], host.resources)
+    return Weights(weights, bias, np.sort(prints if rows is None else prints[rows]), account)
+
+
+def fitted_by_folds(job: Job, model: Model, recipe: Recipe, host: Host) -> Predictor:
+    """An out-of-fold predictor whose weights are fitted now, and not stored."""
+    fold_of_row, folds = load_folds(job, model)
+    predictors = {
+        fold: _predictor(fit_weights(job, model, recipe, fold, host), host)
+        for fold in np.unique(folds).tolist()
+    }
+    return OutOfFold(fold_of_row, predictors.__getitem__)
+
+
+def stored_predictor(job: Job, host: Host) -> Predictor:
+    model = job.model
+    paths = model.fitted or model.files
+
+    def load() -> Predictor:
+        predictors = [_predictor(_read(job, path), host) for path in paths]
+        if job.spec.scores_itself:
+            return OutOfFold(load_folds(job, model)[0], predictors.__getitem__)
+        return predictors[0]
+
+    rows, width = model.training.features.shape if model.training else (0, model.layout.width)
+    size = 8 * (2 * width * len(model.classes.values) + rows) * len(paths)
+    return host.cached(job, tuple(paths), load, host_bytes=size)
+
+
+def _predictor(stored: Weights, host: Host) -> Predictor:
+    return SoftmaxModel(stored.weights, stored.bias, stored.fingerprints, host.resources)
+
+
+def _read(job: Job, path: str) -> Weights:
+    try:
+        return read_weights(job.store, path)
+    except (DamagedFileError, FileNotFoundError):
+        if path in job.model.fitted:
+            raise LostProductError(path) from None
+        raise job.store.damaged(path, "missing or altered") from None

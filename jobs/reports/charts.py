@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from markupsafe import Markup
 
-from shardscore.jobs.reports.text import printable
+from shardscore.text import printable
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#ca8a04", "#0891b2", "#db2777", "#475569")
 BAD, GREY = "#dc2626", "#94a3b8"

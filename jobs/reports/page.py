@@ -9,17 +9,22 @@ from typing import Any
 import jinja2
 import pyarrow.parquet as pq
 
+from shardscore import text
 from shardscore.errors import DamagedFileError, StoreError
 from shardscore.jobs.job import NEIGHBOURS, Job
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.options import UNSPLIT_OPTIONS
-from shardscore.jobs.reports import plots, text
-from shardscore.jobs.reports.heat_map import heat_map
-from shardscore.jobs.reports.history_plots import history_charts
-from shardscore.jobs.reports.pictures import Illustrator
+from shardscore.jobs.reports import plots
+from shardscore.jobs.reports.pictures import Illustrator, heat_map
+from shardscore.jobs.reports.plots import history_charts
 from shardscore.jobs.reports.schema import Report
-from shardscore.jobs.reports.summary import data_name, summarise
-from shardscore.jobs.reports.tables import Table, row_name, suspects_table
+from shardscore.jobs.reports.summary import (
+    TextTable,
+    data_name,
+    row_name,
+    summarise,
+    suspects_table,
+)
 from shardscore.jobs.spec import JobSpec, flag
 
 _MOST_TABLE_CLASSES = 20
@@ -78,7 +83,7 @@ def _heading(report: Report) -> str:
     return " · ".join(filter(None, [text.printable(report.get("name") or ""), data]))
 
 
-def _first_neighbours(job: Job) -> Table:
+def _first_neighbours(job: Job) -> TextTable:
     with pq.ParquetFile(job.output(NEIGHBOURS)) as file:
         found: list[Any] = next(
             (batch.to_pylist() for batch in file.iter_batches(_PREVIEW_ROWS)), []
@@ -92,7 +97,7 @@ def _first_neighbours(job: Job) -> Table:
             name = row_name(entry["neighbours"][at], {n: ids[at] for n, ids in id_lists.items()})
             rows[-1].append(f"{name} at {entry['distances'][at]:.4g}")
     header = ["row", *(f"neighbour {at + 1}" for at in range(count))]
-    return Table(f"The first rows of {NEIGHBOURS}", [header, *rows])
+    return TextTable(f"The first rows of {NEIGHBOURS}", [header, *rows])
 
 
 def report_page(job: Job, report: Report) -> str:

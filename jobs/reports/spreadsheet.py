@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from shardscore.jobs.results.outputs import LIST_COLUMNS
+from shardscore.jobs.outputs import LIST_COLUMNS
 from shardscore.storage.columns import single_chunk, texts, to_arrow
 from shardscore.storage.schema import Label
 

@@ -1,15 +1,17 @@
 """A report in a few lines, for the terminal, a notebook and the top of the page."""
 
 import html
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from shardscore.jobs.job import PREDICTIONS
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.base import Kind
-from shardscore.jobs.reports.schema import DataSet, Folds, Report
-from shardscore.jobs.reports.tables import Table, settings_of, summary_tables
-from shardscore.jobs.reports.text import (
+from shardscore.jobs.reports.schema import DataSet, Drift, Folds, Report, Settings, Suspect, Tuning
+from shardscore.jobs.spec import JobSpec
+from shardscore.text import (
+    DRIFT_TITLES,
     counted,
     interval,
     listed,
@@ -18,9 +20,16 @@ from shardscore.jobs.reports.text import (
     table,
     tag_list,
 )
-from shardscore.jobs.spec import JobSpec
 
 Facts = Iterator[tuple[str, str]]
+_FIGURES = ("column", "correct", "accuracy", "accuracy_interval", "standard_deviation")
+_SUSPECTS_IN_A_SUMMARY = 5
+
+
+class TextTable(NamedTuple):
+    title: str
+    rows: list[list[str]]
+    """The header comes first."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class Summary:
     """Reasons to doubt the verdict, which therefore come before it."""
     verdict: str
     facts: list[tuple[str, str]]
-    tables: list[Table]
+    tables: list[TextTable]
 
     def text(self) -> str:
         lines = [*self.warnings, self.verdict]
@@ -211,3 +220,83 @@ def _work(report: Report) -> Facts:
     if tags := report.get("tags"):
         yield "tags", tag_list(tags)
     yield "job", report["job_id"]
+
+
+def summary_tables(report: Report) -> Iterator[TextTable]:
+    if (drift := report.get("drift")) and drift["measures"]:
+        yield _drift(drift)
+    if len(report["variants"]) > 1 and (report["labelled"] or "validation" in report):
+        yield _variants(report)
+    if tuning := report.get("tuning"):
+        yield _trials(tuning)
+    if suspects := report.get("suspects"):
+        yield suspects_table(suspects[:_SUSPECTS_IN_A_SUMMARY])
+
+
+def settings_of(entry: Settings) -> dict[str, str]:
+    """A variant's or a trial's options, without its figures."""
+    return {
+        name: f"{value:g}" if isinstance(value, float) else printable(value)
+        for name, value in entry.items()
+        if name not in _FIGURES
+    }
+
+
+def row_name(row: int, ids: Mapping[str, Any] | None) -> str:
+    """A row's number, and its first few ids."""
+    values = [printable(value, 40) for value in list((ids or {}).values())[:3]]
+    return f"{row} ({', '.join(values)})" if values else str(row)
+
+
+def _table(title: str, rows: list[dict[str, str]]) -> TextTable:
+    return TextTable(title, [list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def _drift(drift: Drift) -> TextTable:
+    rows = [
+        {
+            "measure": DRIFT_TITLES[name],
+            "distance": f"{shift['distance']:.3f}",
+            "p": f"{shift['p_value']:.2g}",
+            "verdict": "MOVED" if shift["tripped"] else "passed",
+            "largest change": shift["change"],
+        }
+        for name, shift in drift["measures"].items()
+    ]
+    return _table("Drift from the baseline", rows)
+
+
+def _variants(report: Report) -> TextTable:
+    rows = [settings_of(variant) for variant in report["variants"]]
+    for row, variant in zip(rows, report["variants"] if report["labelled"] else (), strict=False):
+        row["correct"] = f"{variant['correct']:,}"
+        row["accuracy"] = percent(variant["accuracy"])
+        row["95% interval"] = interval(variant["accuracy_interval"])
+    held_out = report["validation"].get("variants", []) if "validation" in report else []
+    for row, variant in zip(rows, held_out, strict=False):
+        row["held out"] = percent(variant["accuracy"])
+    return _table("Variants", rows)
+
+
+def _trials(tuning: Tuning) -> TextTable:
+    rows = [
+        settings_of(trial)
+        | {"accuracy": percent(trial["accuracy"]), "spread": percent(trial["standard_deviation"])}
+        | {"": "chosen" if tuning["chosen"].items() <= trial.items() else ""}
+        for trial in sorted(tuning["trials"], key=lambda trial: -round(trial["accuracy"], 12))
+    ]
+    return _table("Trials on the training set, best first", rows)
+
+
+def suspects_table(suspects: list[Suspect]) -> TextTable:
+    rows = [
+        {
+            "row": row_name(suspect["row"], suspect["ids"]),
+            "label": printable(suspect["label"], 40),
+            "its probability": percent(suspect["label_probability"]),
+            "prediction": printable(suspect["prediction"], 40),
+            "confidence": percent(suspect["confidence"]),
+        }
+        for suspect in suspects
+    ]
+    return _table("Rows most likely to be mislabelled", rows)

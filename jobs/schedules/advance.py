@@ -1,8 +1,12 @@
-"""Moving a schedule on to a given time. Any number of processes may do so at once."""
+"""Moving a schedule on to a given time, and its history so far.
+
+Any number of processes may move one on at once.
+"""
 
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice, product, takewhile
+from typing import Any
 
 from shardscore.errors import DamagedFileError, InputError, NewerFormatError
 from shardscore.jobs.cleanup import is_over, needed_baselines, remove_job
@@ -13,13 +17,24 @@ from shardscore.jobs.schedules.log import (
     Claimed,
     Event,
     Finished,
+    Run,
     Schedule,
     Skipped,
     schedule_names,
 )
+from shardscore.jobs.spec import JobSpec
 from shardscore.storage.store import Store
 
 _SLOTS_AN_EVENT = 10_000
+_FROM_THE_FINISH = (
+    "state",
+    "error",
+    "accuracy",
+    "accuracy_interval",
+    "gate_passed",
+    "gate_message",
+    "drift",
+)
 
 
 def advance(schedule: Schedule, now: datetime, *, skip_reason: str | None = None) -> None:
@@ -114,3 +129,47 @@ def prune(schedule: Schedule) -> None:
             job = Job(store, str(name))
             if is_over(job):
                 remove_job(job)
+
+
+def history_rows(schedule: Schedule) -> list[dict[str, Any]]:
+    dated = [
+        (run.claim.slot, run_row(schedule, run, run.finish or _so_far(schedule, run)))
+        for run in schedule.runs.values()
+    ]
+    skipped = _blank_row(schedule, Finished("skipped"))
+    for skip in schedule.skips:
+        dated += [(slot, skipped | {"reason": skip.reason}) for slot in skip.slots]
+    dated.sort(key=lambda pair: pair[0])
+    return [{"slot": slot.isoformat()} | row for slot, row in dated]
+
+
+def _so_far(schedule: Schedule, run: Run) -> Finished:
+    """How the current run stands. It may have ended without the log saying so yet."""
+    job = Job(schedule.store, run.claim.job_id)
+    has_started = job.store.exists(job.path("started"))
+    return finish_of_current_run(schedule) or Finished("running" if has_started else "queued")
+
+
+def _blank_row(schedule: Schedule, finish: Finished) -> dict[str, Any]:
+    return {
+        "job_id": None,
+        "name": schedule.name,
+        "tags": {},
+        **{field: getattr(finish, field) for field in _FROM_THE_FINISH},
+        "input_unchanged": False,
+        "manual": False,
+        "pinned": False,
+        "alert": None,
+        "reason": finish.error or finish.gate_message,
+    }
+
+
+def run_row(schedule: Schedule, run: Run, finish: Finished) -> dict[str, Any]:
+    return _blank_row(schedule, finish) | {
+        "job_id": run.claim.job_id if finish.had_job else None,
+        "tags": JobSpec(tag=tuple(run.claim.options.get("tag", ()))).tags,
+        "input_unchanged": finish.input_hash is not None and finish.input_hash == run.earlier_hash,
+        "manual": run.claim.manual,
+        "pinned": run.claim.job_id == schedule.pinned,
+        "alert": run.alert,
+    }

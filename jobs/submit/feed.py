@@ -1,36 +1,115 @@
-"""Feeding a job its shards: into the store for a fleet, or straight to this process."""
+"""Cutting a test set into shards, in one pass and bounded memory, and feeding them to its job.
 
+They go into the store for a fleet, or straight to this process.
+"""
+
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
 import msgspec
+import numpy as np
 import xxhash
 from msgspec import structs
 
-from shardscore.errors import InputError
-from shardscore.jobs.job import Job
-from shardscore.jobs.manifest import InputAccount, Plan, Setup
-from shardscore.jobs.results.facts import FactFinder
-from shardscore.jobs.shard import Piece, Shard, make_shard, write_shard
-from shardscore.jobs.step import Action, Step
-from shardscore.jobs.submit.in_place import Ranges, write_ranges
-from shardscore.jobs.submit.sharding import (
-    MOST_SHARD_BYTES,
-    chosen_rows,
-    grouped,
-    most_shard_rows,
-    shared_out,
-)
+from shardscore.errors import DamagedFileError, InputError
+from shardscore.jobs.job import Job, stopping_on_error
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.plan import Action, InputAccount, Plan, Setup, Step
+from shardscore.jobs.results import FactFinder, discard_damaged_results
+from shardscore.jobs.shard import Piece, Shard, make_shard, whole_batch, write_shard
+from shardscore.jobs.submit.in_place import Ranges, as_scored, write_ranges
+from shardscore.models.folds import sample
 from shardscore.storage.ahead import map_ahead
 from shardscore.storage.readers import Request, Source, open_source
 from shardscore.storage.records import write_record
 
+_SHARD_BYTES, _SHARD_SECONDS, _SHARD_OUTPUTS = 2**24, 0.125, 2**20
+MOST_SHARD_BYTES = 2 * _SHARD_BYTES
+"""For later rows that are far longer than the first, from which shards are sized."""
+_LEAST_ROWS, _MOST_ROWS = 16, 2**18
 OnStep = Callable[[Job, Step], object]
 """Is told of a step as soon as it can run."""
+
+
+def most_shard_rows(setup: Setup, row_bytes: float) -> int:
+    """Enough rows to dwarf a shard's fixed cost, and few enough to share out and to redo."""
+    spec = setup.spec
+    cost = kind_of(spec).row_cost(setup)
+    outputs = cost.outputs + (len(setup.model.classes.values) if spec.probabilities else 0)
+    rows = min(
+        _MOST_ROWS,
+        int(_SHARD_BYTES / max(1, row_bytes)),
+        _SHARD_OUTPUTS // outputs,
+        int(_SHARD_SECONDS / max(cost.seconds, 1e-9)),
+    )
+    return spec.shard_rows or 1 << (max(_LEAST_ROWS, rows).bit_length() - 1)
+
+
+def shared_out(most: int, rows: int, workers: int) -> int:
+    """Rows for a shard, so that each of several workers gets two shards of these rows."""
+    return most if workers <= 1 else min(most, max(_LEAST_ROWS, -(-rows // (2 * workers))))
+
+
+def chosen_rows(source: Source, setup: Setup) -> Iterator[Piece]:
+    """Each batch's rows, or those of them that are in the sample."""
+    spec, chosen, first, given = setup.spec, None, 0, 0
+    if spec.test_rows:
+        total = source.rows or sum(len(batch.features) for batch in source.batches())
+        chosen = sample(total, spec.test_rows, spec.seed)
+    for batch in (as_scored(read, setup, source.layout) for read in source.batches()):
+        piece = whole_batch(batch, first)
+        if chosen is not None:
+            places = np.flatnonzero(chosen[first : first + len(batch.features)])
+            piece = Piece(batch, places, first + places)
+        first, given = first + len(batch.features), given + len(piece.row_numbers)
+        if len(piece.row_numbers):
+            yield piece
+    if given == 0:
+        raise InputError(f"There are no rows in {source.name}. Check that it is the right data.")
+
+
+def grouped(
+    pieces: Iterator[Piece], most: int, workers: int, known_rows: int | None, most_bytes: int | None
+) -> Iterator[list[Piece]]:
+    """The pieces of each shard. Only a shard that would pass `most_bytes` depends on the batches.
+
+    For a fleet, an input of unknown length is read two full shards ahead. Shards then start small
+    enough to share those rows out, and grow with the rows that have been read.
+    """
+    held, held_rows, given = deque[Piece](), 0, 0
+    room = most_bytes or math.inf
+
+    def held_bytes() -> float:
+        return sum(len(piece.row_numbers) * piece.batch.row_bytes for piece in held)
+
+    def read_up_to(rows: int) -> None:
+        nonlocal held_rows
+        while held_rows < rows and held_bytes() < room and (piece := next(pieces, None)):
+            held.append(piece)
+            held_rows += len(piece.row_numbers)
+
+    if known_rows is None and workers > 1:
+        read_up_to(2 * most)
+        known_rows = min(held_rows, 2 * most)
+    while True:
+        read_up_to(size := shared_out(most, max(known_rows or 0, given), workers))
+        if (wanted := min(size, held_rows)) == 0:
+            return
+        held_rows, given, shard = held_rows - wanted, given + wanted, []
+        while wanted:
+            piece = held.popleft()
+            if (count := len(piece.row_numbers)) > wanted:
+                held.appendleft(piece.cut(wanted, count))
+            shard.append(piece.cut(0, wanted))
+            wanted -= min(count, wanted)
+        yield shard
 
 
 def input_version(source: Source) -> str | None:
@@ -158,3 +237,33 @@ class Feed:
         with self._facts_lock:
             self._facts.add_notes(shard.notes)
         return shard
+
+
+def is_whole(job: Job) -> bool:
+    """Discard any damaged results, and say whether the job has succeeded and lacks nothing."""
+    discard_damaged_results(job)
+    outcome = job.outcome()
+    if outcome and outcome.state == "succeeded" and len(job.done_shards()) == job.shard_count():
+        with suppress(DamagedFileError):
+            return all(job.output(name) for name in outcome.checksums)
+    return False
+
+
+@contextmanager
+def reopened(job: Job, *, runs_it: bool) -> Iterator[Feed | None]:
+    """Take a job over, and yield its input if that has to be read again.
+
+    If it cannot be, this raises before anything has changed.
+    """
+    feed = Feed.again(job)
+    with job.owned(runs_it=runs_it):
+        if runs_it:
+            job.deactivate()
+        if feed and not runs_it and job.input_is_read():
+            feed.store_shards(reopening=True)  # Workers would take an absent shard for a lost one.
+            feed = None
+        job.reopen()
+        if not runs_it:
+            job.activate()
+        with stopping_on_error(job):
+            yield feed

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from shardscore.errors import InputError, JobFailedError
-from shardscore.jobs.evaluate.requirements import check_requirements
 from shardscore.jobs.job import JOB_ID, Job
 from shardscore.jobs.kinds import KINDS, kind_of
 from shardscore.jobs.kinds.base import Kind
 from shardscore.jobs.kinds.own import INPUT_OPTIONS
+from shardscore.jobs.measures.table import check_requirements
 from shardscore.jobs.options import clean_options, is_model_file, with_absolute_paths
 from shardscore.jobs.spec import JobSpec, Options, check_spec, flag
 from shardscore.storage.store import Store

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 
 from shardscore.errors import InputError
+from shardscore.jobs.context import Host
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.host import Host
-from shardscore.jobs.manifest import Model
+from shardscore.jobs.plan import Model
 from shardscore.jobs.spec import JobSpec
 from shardscore.jobs.submit.training import store_training
 from shardscore.storage.readers import Request, Source, open_source
-from shardscore.storage.readers.doubts import ask
+from shardscore.storage.readers.source import ask
 from shardscore.storage.schema import Layout
 
 

@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from shardscore.errors import InputError, StoreError
-from shardscore.jobs.evaluate.positive import check_gates
+from shardscore.jobs.context import Host
 from shardscore.jobs.job import Job, new_job_id, stopping_on_error
 from shardscore.jobs.kinds import kind_of
-from shardscore.jobs.kinds.host import Host
-from shardscore.jobs.manifest import InputAccount, Plan, Setup
+from shardscore.jobs.measures.table import check_gates
+from shardscore.jobs.plan import InputAccount, Plan, Setup
 from shardscore.jobs.spec import DATA_OPTIONS, Options
 from shardscore.jobs.submit.feed import Feed, OnStep, input_version
 from shardscore.jobs.submit.resolve import resolve

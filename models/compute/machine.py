@@ -6,20 +6,20 @@ all on the host, and a container's quota among those in that container.
 
 import ctypes
 import logging
+import math
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from shardscore import settings
 from shardscore.errors import InputError
-from shardscore.models.compute import cgroups
-from shardscore.models.compute.cgroups import Limit
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,60 @@ Sharers = Mapping[str, int]
 
 _NO_CUDA = 3
 _TRY_THE_GPU = f"""
-from shardscore.workers.compute.tensorflow_runtime import GPUS, gpu_works
+from shardscore.models.compute.tensorflow_runtime import GPUS, gpu_works
 raise SystemExit(not gpu_works() if GPUS else {_NO_CUDA})
 """
+
+
+class Limit(NamedTuple):
+    group: str
+    """The same for all the processes that share this limit, from inside any container."""
+    amount: int
+
+
+def _groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's group and of those above it, in either version's layout."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers == "":  # Version 2 has one tree for all controllers.
+                mount = root / "sys/fs/cgroup"
+            elif controller in controllers.split(","):
+                mount = root / "sys/fs/cgroup" / controller
+            else:
+                continue
+            own = Path(path.lstrip("/"))
+            yield from (mount / group for group in (own, *own.parents))
+
+
+def _numbers(group: Path, *files: str) -> list[int]:
+    """The numbers in some of a group's files, or none if they set no limit (`max` or -1)."""
+    with suppress(OSError):
+        words = [word for file in files for word in (group / file).read_text().split()]
+        if all(word.isdigit() for word in words):
+            return [int(word) for word in words]
+    return []
+
+
+def _limit(group: Path, amount: int) -> Limit:
+    # Every container sees its own group at the same path, but the inodes are the host's.
+    stat = group.stat()
+    return Limit(f"{stat.st_dev}-{stat.st_ino}", amount)
+
+
+def core_limits(root: Path = Path("/")) -> Iterator[Limit]:
+    for group in _groups(root, "cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            if numbers := _numbers(group, *files):
+                quota, period = numbers
+                yield _limit(group, math.ceil(quota / period))
+
+
+def memory_limits(root: Path = Path("/")) -> Iterator[Limit]:
+    for group in _groups(root, "memory"):
+        for file in ("memory.max", "memory.limit_in_bytes"):
+            if numbers := _numbers(group, file):
+                yield _limit(group, numbers[0])
 
 
 def _cpus() -> list[int]:
@@ -43,7 +94,7 @@ def _cpus() -> list[int]:
 
 @cache
 def _core_quotas() -> list[Limit]:
-    return list(cgroups.core_limits())
+    return list(core_limits())
 
 
 def _core_limits() -> list[Limit]:
@@ -54,7 +105,7 @@ def _core_limits() -> list[Limit]:
 @cache
 def _memory_limits() -> list[Limit]:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    lower = [limit for limit in cgroups.memory_limits() if limit.amount < physical]
+    lower = [limit for limit in memory_limits() if limit.amount < physical]
     return [Limit("host", physical), *lower]
 
 

@@ -5,35 +5,94 @@ are simply scanned. Each screen proves the answer for the queries that suit it a
 rest to the next cheapest. The scan leaves none.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 
 from shardscore.array_type import Array
 from shardscore.models.compute.resources import Resources
+from shardscore.models.fingerprints import fingerprints
 from shardscore.models.knn import index_file
-from shardscore.models.knn.copies import without_surplus_copies
-from shardscore.models.knn.costs import Cost, screen_costs
 from shardscore.models.knn.exact import ScaledRows, compares_bytes
 from shardscore.models.knn.index_file import IndexCache
 from shardscore.models.knn.nearest import Nearest
 from shardscore.models.knn.screens.cascade import Cascade, OrderedCascade, build_cascade
-from shardscore.models.knn.screens.centring import Centring, fit_centring
-from shardscore.models.knn.screens.microkernel import LAYOUT
-from shardscore.models.knn.screens.planner import plain_sketch, plan_cascade
-from shardscore.models.knn.screens.scan import Scan
-from shardscore.models.knn.screens.sketch import Sketch
+from shardscore.models.knn.screens.centring import Centring, fit_centring, sample_rows
+from shardscore.models.knn.screens.microkernel import BYTES_A_CYCLE, FLOAT_SLOWNESS, LAYOUT
+from shardscore.models.knn.screens.planner import (
+    LEVEL_OVERHEAD,
+    measuring_cycles,
+    plain_sketch,
+    plan_cascade,
+)
+from shardscore.models.knn.screens.scan import MOST_SCREENED_FEATURES, Scan
+from shardscore.models.knn.screens.sketch import MOST_BYTES, Sketch, padded
 from shardscore.models.knn.screens.tiles import pack
-from shardscore.models.knn.screens.tree import TreeScreen, build_tree
+from shardscore.models.knn.screens.tree import MOST_FEATURES, TreeScreen, build_tree
 
+_MEMORY_BYTES_A_CYCLE = 8
 _KEPT_SCREENS: dict[str, Callable[..., "Screen"]] = {"tree": TreeScreen, "cascade": OrderedCascade}
 _LOADING_SHARE = 0.03  # Of the cost of building.
+
+
+class Cost(NamedTuple):
+    building: float
+    each_call: float
+    each_query: float
+    """A call takes the greater of `each_call` and its queries' sum, as reading overlaps them."""
+
+    def searching(self, queries: int, calls: float = 1) -> float:
+        return max(self.each_call * calls, self.each_query * queries)
+
+
+def screen_costs(training: ScaledRows, k: int, *, compares_bytes: bool) -> dict[str, Cost]:
+    """The screens that can serve a training set on the CPU."""
+    rows, features = training.data.shape
+    measuring, divisions = measuring_cycles(training), training.scaled + training.unit
+    ranking = 16 * k * math.log2(k + 1)
+    exact_pair = 16 + features * (0.08 if compares_bytes else 0.12 if features >= 32 else 0.25)
+    exact_pair *= FLOAT_SLOWNESS
+    costs = {
+        "scan": Cost(
+            0,
+            training.data.size
+            * max(0.5 * divisions, training.data.itemsize / _MEMORY_BYTES_A_CYCLE),
+            rows * exact_pair + ranking * (1 + math.log(rows / k)),
+        )
+    }
+    if features > MOST_SCREENED_FEATURES:
+        return costs
+    converting = rows * (60 + features * (0.5 + 0.6 * divisions))
+
+    def tiled(row_bytes: int, building: float, share: float = 1.0) -> Cost:
+        comparing = rows * (row_bytes + LEVEL_OVERHEAD) / BYTES_A_CYCLE * share
+        finishing = 2000 + 4 * features + 2 * k * measuring + 2 * ranking
+        reading = rows * (row_bytes + 16) / _MEMORY_BYTES_A_CYCLE * share
+        return Cost(building, 5e5 + reading, comparing + finishing)
+
+    costs["floats"] = tiled(4 * features, 2e6 + converting + rows * features * 3)
+    if 16 < features <= MOST_BYTES:
+        costs["bytes"] = tiled(padded(features), 2e6 + converting + rows * (60 + 1.5 * features))
+    # How much the last two rule out is known only once they are built.
+    projected = min(features, 256)
+    planning = 2e7 + features * projected * 1000
+    projecting = rows * (600 + features * (2 + projected / 40))
+    costs["cascade"] = tiled(min(features, 1024), planning + 2 * converting + projecting, 0.3)
+    if features <= MOST_FEATURES:
+        descending = 300 + 12 * features**2 + 2 * k * measuring + ranking
+        descending = min(descending, 0.8 * costs["cascade"].each_query)
+        descending += 10 * features * max(0, k - 32)  # Many neighbours lie in many leaves.
+        building = 1e6 + converting + rows * (250 + 6 * features)
+        # The wider the rows, the likelier that a tree is built in vain.
+        costs["tree"] = Cost(building * max(1, features / 16), 3e5, descending)
+    return costs
 
 
 class Screen(Protocol):
@@ -166,3 +225,25 @@ class Index:
 def room_bytes(data_bytes: int, resources: Resources) -> int:
     """The memory that a screen may keep."""
     return int(min(resources.memory_bytes // 2, data_bytes // 3 + 2**28))
+
+
+def without_surplus_copies(data: Array, k: int) -> Array:
+    """All rows but those with k equal rows before them, which can never be among the k nearest.
+
+    Where a sample shows few copies, it is not worth finding them, and all rows are kept.
+    """
+    count, features = data.shape
+    rows = np.arange(count, dtype=np.int32)
+    sample = sample_rows(rows, min(2048, max(16, 2**18 // features)))
+    copies = np.unique(fingerprints(data[sample]), return_counts=True)[1]
+    if (copies * (copies - 1)).sum() * count / len(sample) ** 2 <= max(2, k / 2):
+        return rows
+    prints = fingerprints(data)
+    order = np.argsort(prints, kind="stable")
+    repeats = np.zeros(count, np.bool_)
+    suspects, step = np.flatnonzero(np.diff(prints[order]) == 0) + 1, max(1, 2**20 // features)
+    for start in range(0, len(suspects), step):
+        part = suspects[start : start + step]
+        repeats[part] = (data[order[part]] == data[order[part - 1]]).all(axis=1)
+    earlier_copies = rows - np.maximum.accumulate(np.where(repeats, 0, rows))
+    return np.sort(order[earlier_copies < k]).astype(np.int32)

@@ -1,22 +1,33 @@
 """Running a model over rows a batch at a time, so that a bad row costs no other row its score."""
 
 import math
+import re
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.models.compute.resources import Resources
-from shardscore.models.own.batch_size import BatchSize, is_out_of_memory
-from shardscore.models.own.forms.base import LoadedModel
+from shardscore.models.own.forms.base import LoadedModel, model_error, summary
 from shardscore.models.own.inputs import Feeder, picture_size
-from shardscore.models.own.outputs import as_rows, choose_output
-from shardscore.models.own.tracebacks import model_error, summary
 from shardscore.models.own.usage import ModelSetup
 
+_FIRST_ROWS = 16
+_MOST_ROWS = 2**14
+_NOISE = 0.03  # A larger batch has to gain more than this share to count as faster.
+_LONGEST_SECONDS = 2.0
+_LEAST_SECONDS_AT_A_SIZE = 0.01
+# PyTorch and ONNX Runtime raise the same type for this as for any other failure.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|failed to allocate|can't allocate memory|bad_alloc|OOM when allocating"
+    r"|RESOURCE_EXHAUSTED",
+    re.IGNORECASE,
+)
 # A failed batch is cut in this many parts. Halving would call the model twice for each row when all
 # are bad; this calls it 1.15 times, and still finds one bad row among 4,096 in 32 calls.
 _PARTS = 8
@@ -25,6 +36,81 @@ _MEMORY_PER_INPUT_BYTE = 128
 _BYTES_PER_TEXT = 2**16
 # A user's function need not be safe to call from two threads, and one model fills the cores anyway.
 _ONE_AT_A_TIME = threading.Lock()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+class BatchSize:
+    """Doubles the size while that is faster, and then keeps the fastest that it has seen.
+
+    Small batches pay a model's cost for each call too often, and large ones fall out of the
+    processor's caches. Where the best size lies depends on the model and on the machine.
+    """
+
+    def __init__(self, most_rows: int, fixed_rows: int | None = None) -> None:
+        self._most = max(1, min(most_rows, _MOST_ROWS))
+        self.rows = fixed_rows or min(_FIRST_ROWS, self._most)
+        self._searching = fixed_rows is None
+        self._seconds: list[float] = []
+        self._rows_per_second: dict[int, float] = {}
+
+    def record(self, rows: int, seconds: float) -> None:
+        """Learn from a batch that went well."""
+        if not self._searching or rows != self.rows:
+            return
+        self._seconds.append(seconds)
+        # The first batch of a size also pays for tracing and allocation, and short times are noisy.
+        if len(self._seconds) < 2 or sum(self._seconds) < _LEAST_SECONDS_AT_A_SIZE:
+            return
+        self._rows_per_second[rows] = rows / max(min(self._seconds), 1e-9)
+        self._seconds.clear()
+        good_speed = max(self._rows_per_second.values()) * (1 - _NOISE)
+        fastest = min(size for size, speed in self._rows_per_second.items() if speed >= good_speed)
+        if rows >= 4 * fastest or 2 * rows > self._most or seconds > _LONGEST_SECONDS:
+            self.rows, self._searching = fastest, False
+        else:
+            self.rows *= 2
+
+    def shrink(self, rows: int) -> None:
+        """Stay at or below a size that fitted, after a larger one ran out of memory."""
+        self.rows, self._searching = min(self.rows, rows), False
+
+
+def choose_output(outputs: dict[str, Array], wanted: str | None) -> Array:
+    """The output that the user named, or else the only one that holds floats."""
+    listed = ", ".join(map(repr, outputs)) or "none that is an array"
+    if wanted is not None:
+        if wanted not in outputs:
+            raise InputError(f"it has no output {wanted!r} for --model-output. It has {listed}.")
+        return outputs[wanted]
+    floats = [output for output in outputs.values() if output.dtype.kind == "f"]
+    candidates = floats or list(outputs.values())
+    if len(candidates) != 1:
+        raise InputError(f"it has several outputs: {listed}. Choose one with --model-output.")
+    return candidates[0]
+
+
+def as_rows(output: Array, rows: int, class_names: Sequence[Any]) -> Array:
+    """The output as a (rows, width) array of its own, since a model may reuse its buffer.
+
+    Words become their places among the model's class names.
+    """
+    if output.dtype.kind in "OU" and class_names:
+        places = {name: place for place, name in enumerate(class_names)}
+        output = np.vectorize(places.__getitem__, [np.int64])(output)
+    if output.dtype.kind not in "fiub":
+        raise InputError(
+            "its output does not hold numbers. It must give scores, as `predict_proba` does, and "
+            "not the names of classes."
+        )
+    if output.ndim == 0 or len(output) != rows or output.size == 0:
+        raise InputError(
+            f"it gave an output of shape {output.shape} for {rows} rows. It must give a row of "
+            "numbers for each."
+        )
+    return output.reshape(rows, -1).astype(np.float64 if output.itemsize > 8 else output.dtype)
 
 
 @dataclass

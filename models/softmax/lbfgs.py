@@ -7,19 +7,63 @@ Large problems start in float32, and go on in float64 if that cannot close the g
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscore.array_type import Array
-from shardscore.models.softmax.line_search import State, search_line
-from shardscore.models.softmax.objective import Examples
+from shardscore.models.softmax.objective import Examples, State
 from shardscore.models.softmax.preconditioner import Preconditioner
 
+_MOST_TRIALS = 50
 _MEMORY = 20
 _PATIENCE = 25  # Iterations that gain nothing, after which a precision is given up.
 _POLISHING_STEPS = 4  # Newton's steps past convergence, which a small problem can well afford.
 _NO_LOSS = 1e-18  # Only one class, or no penalty on classes that can be separated.
+
+
+class _Probe(NamedTuple):
+    step: float
+    value: float
+    slope: float
+
+
+def search_line(evaluate: Callable[[Array], State], start: State, direction: Array) -> State | None:
+    """The state after the step, or None if no step helps."""
+    first = short = _Probe(0.0, start.value, float(np.vdot(start.gradient, direction)))
+    if not -np.inf < first.slope < 0:
+        return None
+    step, long, best = 1.0, None, None
+    for _ in range(_MOST_TRIALS):
+        reached = evaluate(start.point + step * direction)
+        trial = _Probe(step, reached.value, float(np.vdot(reached.gradient, direction)))
+        if _helps(first, trial, start.noise):
+            short, best = trial, reached
+            if trial.slope >= 0.9 * first.slope:
+                break
+        else:
+            long = trial
+        step = 4 * step if long is None else _between(short, long)
+    return best
+
+
+def _helps(first: _Probe, trial: _Probe, noise: float) -> bool:
+    """Near the optimum, rounding hides a gain in the value long before it spoils the slope."""
+    if trial.value < first.value + 1e-4 * trial.step * first.slope:
+        return True
+    if trial.slope <= 0:  # The objective is convex, so it fell all the way here.
+        return trial.value <= first.value + 100 * noise
+    return trial.value <= first.value + noise and trial.slope < -0.8 * first.slope
+
+
+def _between(short: _Probe, long: _Probe) -> float:
+    """Where the two tangents cross, which finds the kink that an outlier makes."""
+    span = long.step - short.step
+    share = np.divide(
+        short.value - long.value + long.slope * span, (long.slope - short.slope) * span
+    )
+    return short.step + span * float(np.fmin(np.fmax(share, 0.01), 0.99))
 
 
 class Stopping(NamedTuple):
@@ -95,9 +139,9 @@ class _Solver:
                     break
                 pairs.clear()  # They may have misled it.
                 continue
-            move, turn = reached.point - state.point, reached.gradient - state.gradient
-            if (bend := float(np.vdot(move, turn))) > 0:
-                pairs.append((move, turn, bend))
+            s, y = reached.point - state.point, reached.gradient - state.gradient
+            if (sy := float(np.vdot(s, y))) > 0:
+                pairs.append((s, y, sy))
             state = reached
             self.history.append(state.value)
         return state
@@ -115,14 +159,14 @@ class _Solver:
     def _direction(self, gradient: Array, pairs: deque[tuple[Array, Array, float]]) -> Array:
         """The two-loop recursion."""
         direction, shares = -gradient, []
-        for move, turn, bend in reversed(pairs):
-            shares.append(np.vdot(move, direction) / bend)
-            direction -= shares[-1] * turn
+        for s, y, sy in reversed(pairs):
+            shares.append(np.vdot(s, direction) / sy)
+            direction -= shares[-1] * y
         direction = np.ascontiguousarray(self._preconditioner.divide(direction))
         if pairs and not self._preconditioner.is_whole:
-            _, turn, bend = pairs[-1]
-            direction *= bend / np.vdot(turn, self._preconditioner.divide(turn))
-        for (move, turn, bend), share in zip(pairs, reversed(shares), strict=True):
-            direction += (share - np.vdot(turn, direction) / bend) * move
+            _, y, sy = pairs[-1]
+            direction *= sy / np.vdot(y, self._preconditioner.divide(y))
+        for (s, y, sy), share in zip(pairs, reversed(shares), strict=True):
+            direction += (share - np.vdot(y, direction) / sy) * s
         # Adding one vector to every class changes no probability, and can only add to the penalty.
         return np.asarray(direction - direction.mean(axis=1, keepdims=True))

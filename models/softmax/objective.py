@@ -168,3 +168,14 @@ def _to_slopes(
         store(logits, start + at, odds * lanes.filled(logits, factor))
     logits[row, label] = -wrong * factor
     return loss, is_right
+
+
+class State(NamedTuple):
+    """The objective at a point, penalty included."""
+
+    point: Array
+    value: float
+    gradient: Array
+    evaluation: Evaluation
+    noise: float
+    """A change in `value` that rounding can explain."""

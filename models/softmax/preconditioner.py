@@ -11,8 +11,7 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.models.softmax.curvature import AxisCurvature, Sample, WholeHessian
-from shardscore.models.softmax.line_search import State
-from shardscore.models.softmax.objective import Examples
+from shardscore.models.softmax.objective import Examples, State
 
 _ITERATION_COST = 4e7  # Of the Python around a pass.
 _PASSES_ON_CREDIT = 20  # Few problems take less.

@@ -12,7 +12,7 @@ from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.models.compute.resources import Resources
 from shardscore.models.feature_scaling import fit_scaling
-from shardscore.models.sampling import stratified
+from shardscore.models.folds import stratified
 from shardscore.models.softmax.lbfgs import Solution, Stopping, solve
 from shardscore.models.softmax.objective import Evaluation, Examples
 from shardscore.models.softmax.recipe import Recipe

@@ -6,11 +6,11 @@ import sys
 
 import click
 
-from shardscore.cli import evaluate, fleet, jobs, schedule, score
+from shardscore.cli import fleet, jobs, schedule, score
 from shardscore.cli.options import settings_options
 from shardscore.errors import ShardscoreError
 from shardscore.jobs.holds import lasting_holds
-from shardscore.jobs.reports.text import printable
+from shardscore.text import printable
 from shardscore.version import VERSION
 from shardscore.workers.logs import log_to_stderr
 
@@ -36,7 +36,6 @@ def shardscore() -> None:
 
 for _command in (
     *score.COMMANDS,
-    *evaluate.COMMANDS,
     *jobs.COMMANDS,
     *fleet.COMMANDS,
     schedule.schedule,

@@ -4,18 +4,11 @@ from typing import Any
 
 import click
 
-from shardscore import comparison
+from shardscore import api
 from shardscore.cli import options as shared
 from shardscore.cli.options import setting
 from shardscore.cli.show import show
-from shardscore.jobs.reports.text import (
-    counted,
-    filled_table,
-    percent,
-    printable,
-    table,
-    tag_list,
-)
+from shardscore.text import counted, filled_table, percent, printable, table, tag_list
 
 _SIGNIFICANCE = 0.05
 _LINES_SHOWN = 10
@@ -38,7 +31,7 @@ def compare(jobs: tuple[str, ...]) -> None:
       shardscore compare last-week latest
       shardscore compare pixels resnet dino
     """
-    found = comparison.compare(*jobs, store=setting("store"))
+    found = api.compare(*jobs, store=setting("store"))
     show(found, _two_jobs(found) if len(jobs) == 2 else _ranking(found))
 
 

@@ -10,8 +10,8 @@ from shardscore.cli import options as shared
 from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import show
 from shardscore.errors import InputError
-from shardscore.jobs.reports.text import counted, table
 from shardscore.storage import open_store
+from shardscore.text import counted, table
 from shardscore.workers.logs import LOG_FORMATS, log_to_stderr
 
 

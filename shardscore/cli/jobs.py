@@ -20,7 +20,7 @@ from shardscore.cli.listing import (
 from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import Destination, show
 from shardscore.errors import InputError, StoreError
-from shardscore.jobs.reports.text import counted, percent, printable, tag_list
+from shardscore.text import counted, percent, printable, tag_list
 
 _job_argument = click.argument("job")
 

@@ -16,10 +16,10 @@ from shardscore.cli.options import setting
 from shardscore.cli.show import show
 from shardscore.errors import InputError, StoreError
 from shardscore.jobs.job import Job, job_ids
-from shardscore.jobs.reports.text import filled_table, percent, printable, tag_list
 from shardscore.jobs.status import seconds_left, status_of
 from shardscore.storage import open_store
 from shardscore.storage.store import Store
+from shardscore.text import filled_table, percent, printable, tag_list
 
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 UNFINISHED = ("queued", "running")

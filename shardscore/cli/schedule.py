@@ -11,9 +11,9 @@ from shardscore.cli import options as shared
 from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import show
 from shardscore.jobs.options import merge_job_file
-from shardscore.jobs.reports.text import percent, table
 from shardscore.jobs.schedules.checks import refuse_name
 from shardscore.storage import open_store
+from shardscore.text import percent, table
 
 _named = shared.stacked(click.argument("name"), shared.settings_options)
 

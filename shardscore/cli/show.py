@@ -12,11 +12,11 @@ import msgspec
 
 from shardscore.cli.options import setting
 from shardscore.errors import JobInputError
+from shardscore.handle import Result
 from shardscore.jobs.job import Progress
 from shardscore.jobs.options import merge_job_file
+from shardscore.jobs.plan import Action, Step
 from shardscore.jobs.reports.destination import check_out
-from shardscore.jobs.step import Action, Step
-from shardscore.result import Result
 
 GATE_FAILED = 3
 _DOING = {

@@ -11,7 +11,7 @@ from sklearn.utils.validation import column_or_1d
 from shardscore.array_type import Array
 from shardscore.estimators.neighbors import SearchEstimator
 from shardscore.models.decision import decide
-from shardscore.models.knn.vote import VotingRules, vote
+from shardscore.models.knn.model import VotingRules, vote
 from shardscore.models.prediction import Logits, Votes
 
 

@@ -9,17 +9,20 @@ from typing import Any
 import msgspec
 
 from shardscore.errors import InputError
-from shardscore.storage.readers import label_files, many_files
+from shardscore.storage.ahead import one_ahead
+from shardscore.storage.readers import label_files, sources
 from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.files import ZIP_MAGIC, InputFile
 from shardscore.storage.readers.formats import arrays, detect, picture_folder, tables
-from shardscore.storage.readers.joining import choose_join, possible_keys
 from shardscore.storage.readers.label_files import LabelColumn, labels_from
-from shardscore.storage.readers.labelling import Labelling, beside_labels
+from shardscore.storage.readers.labelling import (
+    Labelling,
+    beside_labels,
+    choose_join,
+    possible_keys,
+)
 from shardscore.storage.readers.listing import list_files
 from shardscore.storage.readers.named import fetch_named, is_named
-from shardscore.storage.readers.one_file import rows_of_table, with_names
-from shardscore.storage.readers.parallel import one_ahead
 from shardscore.storage.readers.pictures import is_picture_name
 from shardscore.storage.readers.source import (
     Batch,
@@ -30,6 +33,7 @@ from shardscore.storage.readers.source import (
     finished,
     no_ranges,
 )
+from shardscore.storage.readers.sources import rows_of_table, with_names
 from shardscore.storage.schema import FileVersion, InputRange, Layout
 
 __all__ = ["Batch", "Request", "Source", "labels_from", "open_source", "read_npz", "read_ranges"]
@@ -66,7 +70,7 @@ def open_source(data: Any, labels: Any, request: Request) -> Source:
         )
         return one_ahead(named) if in_files else named
 
-    doubts = [*source.doubts, *many_files.shape_doubts(source, request)]
+    doubts = [*source.doubts, *sources.shape_doubts(source, request)]
     return replace(source, batches=batches, doubts=doubts)
 
 
@@ -82,7 +86,7 @@ def read_ranges(
             batches = picture_folder.picture_batches(data, files, layout, request)
         else:
             span = Span(found.start, found.stop, found.rows)
-            source = many_files.follow(files[0], request, layout, span)
+            source = sources.follow(files[0], request, layout, span)
             batches = source.batches() if source else iter(())
         if found.label_files:
             labelling = _labelling_of(found, str(labels), request, layout)
@@ -116,7 +120,7 @@ def _open_object(name: str, data: Any, request: Request) -> Source:
     if tables.is_table(data):
         if source := rows_of_table(tables.memory_table(name, data, request.decimal), request):
             return source
-        raise many_files.no_rows(name)
+        raise sources.no_rows(name)
     if request.features and request.like is None:
         raise InputError(f"{name} is an array, so --features cannot name its columns.")
     source = arrays.array_source(arrays.memory_array(name, data), request)
@@ -128,7 +132,7 @@ def _open_files(pattern: str, request: Request) -> Source:
     if is_picture_name(files[0].name):
         source = picture_folder.picture_source(pattern, files, request)
     else:
-        source = many_files.files_source(pattern, files, request)
+        source = sources.files_source(pattern, files, request)
     source.layout.left_out.extend(left_out)
     return replace(source, versions=[file.version for file in files])
 

@@ -14,7 +14,7 @@ from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.columns.images import holds_paths
 from shardscore.storage.readers.columns.names import bare_name, fold, is_named_as_id, is_unnamed
 from shardscore.storage.readers.files import InputFile
-from shardscore.storage.readers.formats import archives, detect
+from shardscore.storage.readers.formats import arrays, detect
 from shardscore.storage.readers.formats.arrays import ArrayRows, is_masked
 from shardscore.storage.readers.formats.label_text import LABEL_NAMES, text_labels
 from shardscore.storage.readers.source import MOST_COLUMNS, Request
@@ -43,7 +43,7 @@ class LabelColumn:
 def open_labels(file: InputFile, request: Request, ids: list[str], rows: int | None) -> LabelColumn:
     """The labels in a file, for data with these possible keys and, if known, so many rows."""
     if (archive := detect.open_arrays(file)) is not None:
-        key = archives.label_key(file.name, archive, request, labels_only=True)
+        key = arrays.label_key(file.name, archive, request, labels_only=True)
         return array_labels(archive[key or ""]())
     untyped = not detect.has_types(file) and not file.head.lstrip().startswith(b"{")
     if untyped:

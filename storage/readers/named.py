@@ -10,7 +10,7 @@ from typing import Any
 from shardscore import settings
 from shardscore.errors import InputError
 
-_NAME = re.compile(r"(mnist|fashion-mnist):(\w*)")
+_DATA_SET = re.compile(r"(mnist|fashion-mnist):(\w*)")
 _FILES = {
     "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
     "test": ("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
@@ -29,7 +29,7 @@ _CHECKSUMS = {
 
 
 def is_named(text: str) -> bool:
-    return bool(_NAME.fullmatch(text))
+    return bool(_DATA_SET.fullmatch(text))
 
 
 def fetch_named(text: str) -> tuple[str, str]:

@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from shardscore.errors import InputError
-from shardscore.storage.ahead import map_ahead
-from shardscore.storage.readers.doubts import Doubt, ask
-from shardscore.storage.readers.parallel import reading_threads
-from shardscore.storage.readers.source import MOST_FEATURES, Matrix, Problems, Request
+from shardscore.storage.ahead import map_ahead, reading_threads
+from shardscore.storage.readers.source import MOST_FEATURES, Doubt, Matrix, Problems, Request, ask
 
 if TYPE_CHECKING:
     from PIL.Image import Image

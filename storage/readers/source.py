@@ -1,7 +1,7 @@
-"""What every reader produces, and the checks and limits that they share."""
+"""What every reader produces, and the doubts, checks and limits that they share."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -12,7 +12,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardscore.errors import InputError
-from shardscore.storage.readers.doubts import Doubt
 from shardscore.storage.schema import FileVersion, InputRange, Layout
 
 MOST_FEATURES = 2**20
@@ -25,6 +24,22 @@ _CHECKED_AT_ONCE = 8192
 Matrix = NDArray[Any]
 Problems = dict[int, str]
 """Why rows of a batch cannot be used. Reasons name columns, not values, so they can be counted."""
+
+
+class Doubt(NamedTuple):
+    finding: str
+    """A sentence that names the file and column, and what was seen there."""
+    remedy: str
+    """A sentence with the options that settle it."""
+
+
+def ask(doubts: Iterable[Doubt]) -> None:
+    """Stop with one message that lists every doubt, if there are any."""
+    lines = [f"{finding} {remedy}" for finding, remedy in dict.fromkeys(doubts)]
+    if len(lines) > 1:
+        raise InputError("\n- ".join([f"There are {len(lines)} things to settle first:", *lines]))
+    if lines:
+        raise InputError(lines[0])
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from shardscore.storage.readers.columns import cells, images
 from shardscore.storage.readers.columns.features import Features
 from shardscore.storage.readers.columns.names import ColumnNames
 from shardscore.storage.readers.columns.roles import choose_roles
-from shardscore.storage.readers.doubts import ask
-from shardscore.storage.readers.formats.tables import Table
+from shardscore.storage.readers.columns.table import Table
 from shardscore.storage.readers.source import (
     Batch,
     Matrix,
     Problems,
     Request,
     Source,
+    ask,
     batch_rows,
     narrow,
 )

@@ -9,8 +9,8 @@ import pytest
 
 from shardscore import InputError
 from shardscore.jobs.submit.submit import submit
-from shardscore.models.compute import cgroups, machine
-from shardscore.models.compute.cgroups import Limit
+from shardscore.models.compute import machine
+from shardscore.models.compute.machine import Limit
 from shardscore.storage import open_store
 from shardscore.workers.broker import GPU_QUEUE, QUEUES, Broker
 from shardscore.workers.cluster import processes
@@ -52,8 +52,8 @@ def fake_root(membership, files):
 )
 def test_limits_are_read_from_both_versions_of_control_groups(membership, files, cores, memory):
     root = fake_root(membership, files)
-    assert [limit.amount for limit in cgroups.core_limits(root)] == cores
-    assert [limit.amount for limit in cgroups.memory_limits(root)] == memory
+    assert [limit.amount for limit in machine.core_limits(root)] == cores
+    assert [limit.amount for limit in machine.memory_limits(root)] == memory
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from shardscore.storage.readers import Request, open_source, read_ranges
-from shardscore.storage.readers.doubts import ask
+from shardscore.storage.readers.source import ask
 from shardscore.storage.schema import InputRange, Layout
 
 

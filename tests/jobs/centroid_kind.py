@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardscore.jobs.kinds.base import Kind, Loaded
-from shardscore.jobs.kinds.stored import load_rows
+from shardscore.jobs.training_set import load_rows
 from shardscore.models.prediction import Logits, Prediction
 
 

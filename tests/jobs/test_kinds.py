@@ -5,8 +5,8 @@ import pytest
 from sklearn.neighbors import NearestCentroid
 
 import shardscore
+from shardscore.jobs.context import ModelCache, Size
 from shardscore.jobs.kinds import KINDS
-from shardscore.jobs.model_cache import ModelCache, Size
 from tests.harness import ROOT, blobs
 from tests.jobs.centroid_kind import Centroid
 

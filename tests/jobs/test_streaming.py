@@ -15,7 +15,7 @@ import pytest
 
 import shardscore
 from shardscore.jobs.job import Job, new_job_id
-from shardscore.jobs.step import REDUCE
+from shardscore.jobs.plan import REDUCE
 from shardscore.jobs.submit.submit import submit
 from shardscore.models.compute.resources import Resources
 from shardscore.storage import open_store

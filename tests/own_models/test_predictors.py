@@ -9,15 +9,14 @@ from onnx import TensorProto
 from PIL import Image
 
 from shardscore import InputError
-from shardscore.jobs.kinds.own_reading import Hints, read_trial
+from shardscore.jobs.kinds.own_classes import Hints, read_trial
 from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.spec import JobSpec
 from shardscore.models.compute.resources import Resources
-from shardscore.models.own.batch_size import BatchSize
+from shardscore.models.own.batches import BatchSize
 from shardscore.models.own.forms import load_model
-from shardscore.models.own.predictors import Encoder, OwnClassifier, TriedModel
 from shardscore.models.own.reference import form_of
-from shardscore.models.own.trial import TRIAL_ROWS, try_model
+from shardscore.models.own.trial import TRIAL_ROWS, Encoder, OwnClassifier, TriedModel, try_model
 from shardscore.models.own.usage import ModelSetup, RowFormat
 from shardscore.storage.schema import Labels
 from tests import tiny_models

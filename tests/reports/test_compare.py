@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import shardscore
-from shardscore.jobs.evaluate import statistics
+from shardscore.jobs.measures import statistics
 
 ROWS = 200
 

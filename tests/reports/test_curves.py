@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 import shardscore
-from shardscore.jobs.evaluate import ranking
-from shardscore.jobs.evaluate.curves import areas
+from shardscore.jobs.measures import ranking
+from shardscore.jobs.measures.ranking import areas
 from tests import harness
 
 

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import shardscore
-from shardscore.jobs.evaluate import drift
+from shardscore.jobs.judging import drift
 from tests import harness
 
 

@@ -6,12 +6,11 @@ import numpy as np
 
 import shardscore
 from shardscore.cli.listing import Watcher
-from shardscore.jobs.outcome import failure
+from shardscore.jobs.plan import Action, Step, failure
 from shardscore.jobs.reports.summary import summarise
-from shardscore.jobs.step import Action, Step
 from shardscore.jobs.submit.submit import submit
 from shardscore.storage import open_store
-from shardscore.workers.in_process import local_runner
+from shardscore.workers.local import local_runner
 from tests import harness
 
 

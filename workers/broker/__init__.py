@@ -15,8 +15,7 @@ from shardscore.errors import BrokerError, InputError
 from shardscore.storage.store import FORMAT, Store
 from shardscore.workers.broker.connection import Connection
 from shardscore.workers.broker.leases import Leases
-from shardscore.workers.broker.notices import Notices
-from shardscore.workers.broker.roster import Member, Roster
+from shardscore.workers.broker.notices import Member, Notices, Roster
 
 GPU_QUEUE, URGENT_QUEUE, STEP_QUEUE = QUEUES = ("gpu", "urgent", "steps")
 """In the order in which workers read them. Only GPU workers read the first."""

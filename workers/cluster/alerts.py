@@ -14,7 +14,7 @@ import msgspec
 from tenacity import retry, stop_after_attempt, wait_incrementing
 
 from shardscore.errors import BrokerError, InputError, ShardscoreError
-from shardscore.jobs.schedules.history import run_row
+from shardscore.jobs.schedules.advance import run_row
 from shardscore.jobs.schedules.log import Run, Schedule
 from shardscore.workers.broker import Broker
 

@@ -21,7 +21,7 @@ from tenacity import retry, retry_if_exception_type, wait_fixed
 from shardscore import settings
 from shardscore.errors import BrokerError, StoreError
 from shardscore.jobs.job import Job
-from shardscore.jobs.step import Action
+from shardscore.jobs.plan import Action
 from shardscore.storage.store import StoreUnavailableError
 from shardscore.workers.broker import GPU_QUEUE, QUEUES
 from shardscore.workers.cluster.tasks import broker, count_sharers, me

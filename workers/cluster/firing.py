@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from shardscore.errors import JobFailedError
 from shardscore.jobs.job import Job
-from shardscore.jobs.outcome import Outcome, failure
+from shardscore.jobs.plan import Outcome, failure
 from shardscore.jobs.schedules.definition import require_known
 from shardscore.jobs.schedules.log import Claimed, Schedule
 from shardscore.storage.store import Store, StoreUnavailableError

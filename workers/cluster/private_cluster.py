@@ -12,13 +12,12 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from shardscore.errors import BrokerError, InputError, ShardscoreError
 from shardscore.jobs.job import Job, Progress
-from shardscore.jobs.step import Action, Step
+from shardscore.jobs.plan import Action, Step
 from shardscore.storage.store import Store
 from shardscore.workers.broker import Broker
-from shardscore.workers.cluster.client import StepFeeder
+from shardscore.workers.cluster.client import StepFeeder, wait
 from shardscore.workers.cluster.processes import MOST_WORKERS, Fleet, WorkerSettings
 from shardscore.workers.cluster.reconcile import add_to_line, reconcile
-from shardscore.workers.cluster.wait import wait
 
 _START_SECONDS = 120
 _MOST_REDIS_STARTS = 4

@@ -16,9 +16,8 @@ from cachetools.func import ttl_cache
 
 from shardscore.errors import BrokerError, DamagedFileError, StoreError
 from shardscore.jobs.job import Job
-from shardscore.jobs.outcome import Outcome, failure
+from shardscore.jobs.plan import REDUCE, Action, Outcome, Step, failure
 from shardscore.jobs.status import seconds_to_reduce
-from shardscore.jobs.step import REDUCE, Action, Step
 from shardscore.workers.broker import GPU_QUEUE, QUEUES, STEP_QUEUE, URGENT_QUEUE, Broker
 from shardscore.workers.broker.leases import KEEP_SECONDS
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from shardscore.errors import BrokerError
-from shardscore.jobs.outcome import failure
+from shardscore.jobs.plan import failure
 from shardscore.jobs.schedules.advance import advance, prune
 from shardscore.jobs.schedules.log import Alerted, Schedule, schedule_names
 from shardscore.storage.store import StoreUnavailableError

@@ -11,7 +11,7 @@ import threading
 
 from shardscore.errors import StoreError
 from shardscore.jobs.job import Job
-from shardscore.jobs.outcome import Outcome
+from shardscore.jobs.plan import Outcome
 from shardscore.jobs.schedules.log import Schedule
 from shardscore.storage import open_store
 from shardscore.storage.store import StoreUnavailableError

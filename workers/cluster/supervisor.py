@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from shardscore.errors import BrokerError, InputError
-from shardscore.jobs.outcome import failure
+from shardscore.jobs.plan import failure
 from shardscore.workers.broker import Broker
 from shardscore.workers.cluster.alerts import webhook_variables
 from shardscore.workers.cluster.processes import MOST_WORKERS, Fleet, WorkerSettings

@@ -23,8 +23,7 @@ from shardscore.errors import (
 )
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
-from shardscore.jobs.outcome import Outcome, failure
-from shardscore.jobs.step import Action, Step
+from shardscore.jobs.plan import Action, Outcome, Step, failure
 from shardscore.models.compute import machine
 from shardscore.storage import open_store
 from shardscore.storage.store import StoreUnavailableError

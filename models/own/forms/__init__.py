@@ -5,9 +5,8 @@ from pathlib import Path
 
 from shardscore.errors import InputError, ShardscoreError
 from shardscore.models.compute.resources import Resources
-from shardscore.models.own.forms.base import LoadedModel
+from shardscore.models.own.forms.base import LoadedModel, model_error
 from shardscore.models.own.reference import Form
-from shardscore.models.own.tracebacks import model_error
 
 
 def load_model(
@@ -24,10 +23,10 @@ def load_model(
 
             return OnnxModel(Path(source), resources)
         if form == "keras":
-            from shardscore.models.own.forms.keras_file import KerasModel
+            from shardscore.models.own.forms.tensorflow_graph import KerasModel
 
             return KerasModel(Path(source), resources)
-        from shardscore.models.own.forms.saved_model import SavedModel
+        from shardscore.models.own.forms.tensorflow_graph import SavedModel
 
         return SavedModel(Path(source), resources)
     except InputError as error:

@@ -1,14 +1,20 @@
-"""What every form of model looks like once it is loaded."""
+"""What every form of model looks like once it is loaded, and how its errors are told."""
 
 import mmap
+import traceback
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscore.array_type import Array
+from shardscore.errors import InputError
+
+_OUR_FOLDER = str(Path(__file__).parents[1])
+_MOST_SUMMARY_CHARACTERS = 200
 
 
 class ModelInput(NamedTuple):
@@ -63,3 +69,26 @@ def has_rescaling_layer(graph_file: Path) -> bool:
     """Exports from Keras name each node after its layer."""
     with open(graph_file, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as graph:
         return graph.find(b"/rescaling") >= 0
+
+
+def summary(error: BaseException) -> str:
+    """The error in one short line."""
+    message = " ".join(str(error).split())
+    if len(message) > _MOST_SUMMARY_CHARACTERS:
+        message = message[:_MOST_SUMMARY_CHARACTERS] + "..."
+    if isinstance(error, InputError):
+        return message
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def model_error(headline: str, error: BaseException) -> InputError:
+    """An error that carries the model's own traceback, from the frame where we called it."""
+    if isinstance(error, InputError):
+        return InputError(f"{headline}: {error}")
+    trace = traceback.TracebackException.from_exception(error)
+    frames = dropwhile(
+        lambda frame: frame.filename.startswith(_OUR_FOLDER) or "importlib" in frame.filename,
+        trace.stack,
+    )
+    trace.stack = traceback.StackSummary.from_list(list(frames))
+    return InputError(f"{headline}: {summary(error)}\n\n{''.join(trace.format()).rstrip()}")

@@ -13,8 +13,7 @@ import pyarrow.compute as pc
 from shardscore.errors import InputError
 from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
 from shardscore.storage.readers.columns.numbers import NumberFormat, mostly_numeric, parse_number
-from shardscore.storage.readers.doubts import ask
-from shardscore.storage.readers.source import Matrix, Problems
+from shardscore.storage.readers.source import Matrix, Problems, ask
 
 _IN_BRACKETS = r"^((tensor|array)\()?[\[{][\s\[{]*(np\.|nan|[-+.\d])[^:;]*[\]}](,[^\[\]]*\)|\))?$"
 # As in FER2013; too many to be one number in groups, a date or a telephone number.

@@ -20,9 +20,8 @@ from shardscore.storage.readers.columns.survey import (
     cells_doubt,
     mixed_doubt,
 )
-from shardscore.storage.readers.doubts import Doubt, ask
-from shardscore.storage.readers.formats.tables import Table
-from shardscore.storage.readers.source import Problems, Request
+from shardscore.storage.readers.columns.table import Table
+from shardscore.storage.readers.source import Doubt, Problems, Request, ask
 
 _ENOUGH_TO_START = 100
 _WORDS_IN_PROSE = 5

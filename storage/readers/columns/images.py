@@ -2,19 +2,16 @@
 
 import os
 from functools import partial
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardscore.errors import InputError
+from shardscore.storage.ahead import reading_threads
 from shardscore.storage.readers import pictures
+from shardscore.storage.readers.columns.table import Table
 from shardscore.storage.readers.files import file_at
-from shardscore.storage.readers.parallel import reading_threads
 from shardscore.storage.readers.source import Matrix, Problems, Request
-
-if TYPE_CHECKING:
-    from shardscore.storage.readers.formats.tables import Table
 
 Cell = bytes | str | None
 
@@ -34,9 +31,7 @@ def holds_paths(column: pa.Array) -> bool:
     return 2 * sum(map(pictures.is_picture_name, cells)) > len(cells)
 
 
-def picture_shape(
-    sample: pa.Array, name: str, table: "Table", request: Request
-) -> list[int] | None:
+def picture_shape(sample: pa.Array, name: str, table: Table, request: Request) -> list[int] | None:
     """The shape in which the column's pictures are read, or None if it holds none."""
     cells = _cells(sample.slice(0, pictures.SAMPLE_PICTURES))
     like, width = request.like, None
@@ -59,7 +54,7 @@ def decode_column(
     column: pa.Array,
     name: str,
     shape: list[int],
-    table: "Table",
+    table: Table,
     request: Request,
     problems: Problems,
 ) -> Matrix:
@@ -75,7 +70,7 @@ def decode_column(
     )
 
 
-def _where(name: str, table: "Table") -> str:
+def _where(name: str, table: Table) -> str:
     return f"column {name!r} of {table.name}"
 
 
@@ -86,7 +81,7 @@ def _cells(column: pa.Array) -> list[Cell]:
     return [cell if isinstance(cell, bytes | str) else None for cell in cells]
 
 
-def _load(table: "Table", cell: Cell) -> bytes | None:
+def _load(table: Table, cell: Cell) -> bytes | None:
     if not isinstance(cell, str):
         return cell
     if not pictures.is_picture_name(path := cell.strip()) or "\0" in path:

@@ -10,7 +10,7 @@ from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.columns.features import Features, choose_features, named_features
 from shardscore.storage.readers.columns.names import ColumnNames, fold, is_named_as_id
 from shardscore.storage.readers.columns.numbers import mostly_numeric
-from shardscore.storage.readers.formats.tables import Table
+from shardscore.storage.readers.columns.table import Table
 from shardscore.storage.readers.source import MOST_COLUMNS, Request, check_width
 from shardscore.storage.schema import Layout
 

@@ -14,9 +14,8 @@ import pyarrow as pa
 from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.columns.contents import Contents, DistinctCount, Holds, LabelTie
 from shardscore.storage.readers.columns.names import ColumnNames, last_word, words
-from shardscore.storage.readers.doubts import Doubt
-from shardscore.storage.readers.formats.tables import Table
-from shardscore.storage.readers.source import Problems
+from shardscore.storage.readers.columns.table import Table
+from shardscore.storage.readers.source import Doubt, Problems
 
 Chunk = tuple[pa.Table, Problems]
 

@@ -17,11 +17,14 @@ from shardscore.errors import InputError
 from shardscore.storage.columns import texts, to_arrow, to_numpy
 from shardscore.storage.readers.columns.cells import blank_rows
 from shardscore.storage.readers.columns.numbers import NumberFormat
+from shardscore.storage.readers.columns.table import Chunks, Table
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import text
-from shardscore.storage.readers.formats.dialect import detect_separator, presumed_decimals
-from shardscore.storage.readers.formats.header import find_header
-from shardscore.storage.readers.formats.tables import Chunks, Table
+from shardscore.storage.readers.formats.header import (
+    detect_separator,
+    find_header,
+    presumed_decimals,
+)
 from shardscore.storage.readers.source import (
     MOST_COLUMNS,
     MOST_LINE_BYTES,

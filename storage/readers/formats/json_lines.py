@@ -11,9 +11,9 @@ import pyarrow.json
 from shardscore.errors import InputError
 from shardscore.storage.readers.columns.cells import from_python
 from shardscore.storage.readers.columns.numbers import NumberFormat
+from shardscore.storage.readers.columns.table import Chunks, Table
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import text
-from shardscore.storage.readers.formats.tables import Chunks, Table
 from shardscore.storage.readers.source import SAMPLE_ROWS, Problems, Span
 
 

@@ -14,13 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardscore.errors import InputError
-from shardscore.storage.ahead import map_ahead
+from shardscore.storage.ahead import map_ahead, one_ahead, reading_threads
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers.columns.names import fold
+from shardscore.storage.readers.columns.table import Table
 from shardscore.storage.readers.files import InputFile, unreadable
 from shardscore.storage.readers.formats.parquet_groups import GroupDecoder
-from shardscore.storage.readers.formats.tables import Table, stored_index, typed_table
-from shardscore.storage.readers.parallel import one_ahead, reading_threads
+from shardscore.storage.readers.formats.tables import stored_index, typed_table
 from shardscore.storage.readers.source import MOST_FEATURES, Request, Span, batch_rows, even_spans
 
 _HELD_VALUES = 2**26

@@ -5,15 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from shardscore.errors import InputError
-from shardscore.storage.ahead import map_ahead
+from shardscore.storage.ahead import REMOTE_THREADS, map_ahead, reading_threads
 from shardscore.storage.columns import texts
 from shardscore.storage.readers import pictures
-from shardscore.storage.readers.doubts import Doubt
 from shardscore.storage.readers.files import InputFile, is_remote
 from shardscore.storage.readers.folders import SPLITS
-from shardscore.storage.readers.parallel import REMOTE_THREADS, reading_threads
 from shardscore.storage.readers.source import (
     Batch,
+    Doubt,
     Problems,
     Request,
     Source,

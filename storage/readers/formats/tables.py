@@ -1,9 +1,8 @@
-"""What every table format gives, what the typed ones share, and tables in memory."""
+"""Tables whose columns have types: in memory, and in Arrow's own files."""
 
 import json
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -11,46 +10,14 @@ import pyarrow as pa
 from shardscore.errors import InputError
 from shardscore.storage.readers.columns.cells import from_python
 from shardscore.storage.readers.columns.numbers import NumberFormat
-from shardscore.storage.readers.doubts import Doubt
-from shardscore.storage.readers.source import SAMPLE_ROWS, Problems, Span
+from shardscore.storage.readers.columns.table import Chunks, Table
+from shardscore.storage.readers.files import InputFile
+from shardscore.storage.readers.source import SAMPLE_ROWS, Request
 
-Chunks = Iterator[tuple[pa.Table, Problems]]
-Read = Callable[[list[str], list[str], int], Chunks]
 Batches = Callable[[list[str] | None, int], Generator[Any, None, None]]
 """Streams the given columns (None for a first look at all), about so many rows at a time."""
 
 _FIRST_ROWS, _FIRST_BYTES = 100, 2**25
-
-
-@dataclass
-class Table:
-    """A table of any format, before its columns have roles."""
-
-    name: str
-    sample: pa.Table
-    read: Read
-    """Streams the given feature columns and other columns, about so many rows at a time."""
-    numbers: NumberFormat
-    named: bool = True
-    untyped: bool = False
-    index_columns: list[str] = field(default_factory=list)
-    partitions: dict[str, str | None] = field(default_factory=dict)
-    left_out: list[str] = field(default_factory=list)
-    doubts: list[Doubt] = field(default_factory=list)
-    rows: int | None = None
-    """How many rows there are, if the format tells without reading them."""
-    spans: Callable[[int], list[Span]] | None = None
-    """Cuts the file into spans of about so many rows, for reading in place."""
-    within: Callable[[Span], Read] | None = None
-    """A `read` for the rows of one span."""
-    obstacle: str | None = None
-    """Why it cannot be read in place, though its format can."""
-    class_names: dict[str, list[str]] = field(default_factory=dict)
-    """For each column of codes, the names that the file gives to 0, 1, ..."""
-
-    def row_bytes(self, columns: list[str]) -> int:
-        """What a row of these columns takes, judging by the first rows."""
-        return int(self.sample.select(columns).nbytes // max(1, len(self.sample)))
 
 
 def typed_table(name: str, schema: pa.Schema, batches: Batches, decimal: str | None) -> Table:
@@ -143,3 +110,25 @@ def _from_pandas(frame: Any) -> tuple[pa.Table, list[str]]:
         return column
 
     return pa.table([convert(values) for _, values in columns], [n for n, _ in columns]), indexes
+
+
+def arrow_table(file: InputFile, request: Request) -> Table:
+    is_stream = not file.head.startswith(b"ARROW1")
+
+    def open_reader(source: Any) -> Any:
+        return pa.ipc.open_stream(source) if is_stream else pa.ipc.open_file(source)
+
+    def batches(columns: list[str] | None, rows: int) -> Generator[pa.RecordBatch, None, None]:
+        with file.for_arrow() as source:
+            reader = open_reader(source)
+            for batch in (
+                reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+            ):
+                batch.validate(full=True)
+                yield batch.select(columns) if columns else batch
+
+    with file.for_arrow() as source:
+        schema = open_reader(source).schema
+    table = typed_table(file.name, schema, batches, request.decimal)
+    table.obstacle = "an Arrow file does not say where its rows lie"
+    return table

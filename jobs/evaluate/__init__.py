@@ -1,1 +1,0 @@
-"""Setting predictions against true labels: counts, metrics, comparisons and gates."""

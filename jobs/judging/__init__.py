@@ -1,0 +1,1 @@
+"""From a job's results to its report: metrics, comparisons, gates and doubts."""

@@ -1,0 +1,166 @@
+"""Putting report.json together from what the reducer has added up."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import cast
+
+import msgspec
+import numpy as np
+
+from shardscore.jobs.job import Job
+from shardscore.jobs.judging.findings import is_tested_on_training
+from shardscore.jobs.judging.gates import judge
+from shardscore.jobs.judging.metrics import metrics
+from shardscore.jobs.judging.renaming import renaming_doubt
+from shardscore.jobs.judging.strict import StrictMeasures
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.measures.counts import Counts, Mistake
+from shardscore.jobs.measures.ranking import Ranking, add_scores
+from shardscore.jobs.plan import InputAccount, TestFacts, ValueRange
+from shardscore.jobs.reports import schema
+from shardscore.jobs.results import Results, ShardResult, Worker
+from shardscore.jobs.samples import differ_in_scale, widest_range
+from shardscore.jobs.training_set import TrainingRows
+from shardscore.storage.schema import Layout
+
+_TIMELINE_SPANS = 1000
+
+
+@dataclass
+class Totals:
+    """What the reducer gathers for the report as the results stream past."""
+
+    started: float
+    counts: Counts = field(default_factory=Counts)
+    ranking: Ranking = field(default_factory=Ranking)
+    spans: dict[Worker, list[tuple[float, float]]] = field(default_factory=dict)
+    value_ranges: list[ValueRange | None] = field(default_factory=list)
+
+    def add(self, result: ShardResult, facts: TestFacts) -> None:
+        summary = result.summary
+        self.counts.add(summary.counts)
+        add_scores(self.ranking, result, facts)
+        self.spans.setdefault(summary.worker, []).append((summary.started, summary.finished))
+        self.value_ranges.append(summary.rows.value_range)
+
+
+def assemble_report(results: Results, totals: Totals) -> schema.Report:
+    job, counts, account = results.job, totals.counts, results.job.account()
+    assert account
+    spec, training = job.spec, TrainingRows(job)
+    rejected = sum(counts.reasons.values())
+    entries = {
+        "job_id": job.id,
+        "model": spec.model,
+        "rows": {"total": account.rows, "scored": counts.totals["scored"], "rejected": rejected},
+        "name": spec.name,
+        "tags": spec.tags,
+        **metrics(results, counts, totals.ranking),
+        "test_is_training": is_tested_on_training(job, counts),
+        "doubt": renaming_doubt(results, counts),
+        "mistakes": [_mistake(results, training, mistake) for mistake in counts.mistakes],
+        "value_ranges": _differing_ranges(job, totals),
+        **_provenance(results, account),
+        **_work(job, account, totals),
+    }
+    report = cast(schema.Report, entries | job.setup.findings | kind_of(spec).report(job))
+    measures = StrictMeasures(report, results, counts, totals.ranking)
+    report["gate"], report["drift"] = judge(report, results, measures)
+    report["timings"] = _timings(job, account, totals)  # Last, since gates take time too.
+    return report
+
+
+def _mistake(results: Results, training: TrainingRows, mistake: Mistake) -> schema.MistakenRow:
+    classes = results.classes
+    neighbours: list[schema.Neighbour] = []
+    if mistake.neighbours:
+        rows = training.row_numbers(np.array(mistake.neighbours))
+        ids = training.ids(rows)
+        neighbours = [
+            {
+                "row": int(rows[at]),
+                "ids": {name: str(column[at])[:200] for name, column in ids.items()},
+                "label": classes[training.labels[place]],
+                "distance": mistake.distances[at],
+            }
+            for at, place in enumerate(mistake.neighbours)
+        ]
+    return {
+        "row": mistake.row,
+        "shard": mistake.shard,
+        "ids": dict(zip(results.job.plan.test_layout.ids, mistake.ids, strict=True)),
+        "label": classes[mistake.truth],
+        "prediction": classes[mistake.prediction],
+        "confidence": mistake.confidence,
+        "neighbours": neighbours,
+    }
+
+
+def _differing_ranges(job: Job, totals: Totals) -> dict[str, list[float]] | None:
+    """Both sets' ranges, if they look as if only one of them had been rescaled."""
+    train, test = job.plan.setup.model.value_range, widest_range(totals.value_ranges)
+    if train and test and differ_in_scale(train, test):
+        return {"train": [train.low, train.high], "test": [test.low, test.high]}
+    return None
+
+
+def _data_set(layout: Layout, rows: int, content_hash: str) -> schema.DataSet:
+    return {
+        "features": layout.width,
+        "feature_columns": [name for name, _ in layout.features if name],
+        "label": layout.label,
+        "ids": layout.ids,
+        "join": (layout.join.key or ("order",))[0] if layout.join else None,
+        "left_out": layout.left_out,
+        "rows": rows,
+        "hash": content_hash,
+    }
+
+
+def _provenance(results: Results, account: InputAccount) -> schema.Provenance:
+    job, model, train = results.job, results.job.model, None
+    if model.training:
+        train = _data_set(model.layout, model.training.count, model.training.features.hash)
+        train["validation_rows"] = model.validation.count if model.validation else 0
+        train["dropped_rows"] = model.dropped_rows
+        train["labels_hash"] = model.training.labels.hash
+    test = _data_set(account.layout, account.rows, results.facts.hash)
+    return {
+        "inputs": {"train": train, "test": test},
+        "options": msgspec.to_builtins(job.spec) | {"scale": job.spec.scaling},
+        "version": job.plan.version,
+        "submitted": datetime.fromtimestamp(job.plan.started, UTC).isoformat(timespec="seconds"),
+    }
+
+
+def _work(job: Job, account: InputAccount, totals: Totals) -> schema.Work:
+    began, shards_in_span = job.plan.started, math.ceil(account.shards / _TIMELINE_SPANS)
+    workers: list[schema.WorkerShare] = []
+    timeline: list[schema.Span] = []
+    seen = Counter[str]()
+    for worker, times in sorted(totals.spans.items(), key=lambda item: item[0].name):
+        seen[worker.name] += 1  # A process that resumes a job may use another device.
+        name = worker.name if seen[worker.name] == 1 else f"{worker.name}+{seen[worker.name]}"
+        workers.append(
+            {"name": name, "device": worker.device, "engine": worker.engine, "shards": len(times)}
+        )
+        times.sort()
+        for first in range(0, len(times), shards_in_span):
+            span = times[first : first + shards_in_span]
+            start, end = round(span[0][0] - began, 4), round(span[-1][1] - began, 4)
+            timeline.append({"worker": name, "start": start, "end": end, "shards": len(span)})
+    return {"timings": {}, "workers": workers, "timeline": timeline}
+
+
+def _timings(job: Job, account: InputAccount, totals: Totals) -> dict[str, float]:
+    now, began = time.time(), job.plan.started
+    moments = [moment for times in totals.spans.values() for span in times for moment in span]
+    return {
+        "submit_seconds": account.finished - began,
+        "score_seconds": max(moments) - min(moments),
+        "reduce_seconds": now - totals.started,
+        "total_seconds": now - began,
+    }

@@ -1,0 +1,126 @@
+"""Quality gates. They count rejected rows as wrong, and fail when there is nothing to judge."""
+
+from shardscore.errors import DamagedFileError, InputError
+from shardscore.jobs.job import Job
+from shardscore.jobs.judging.compare import compare
+from shardscore.jobs.judging.drift import measure_drift
+from shardscore.jobs.judging.strict import StrictMeasures
+from shardscore.jobs.measures.table import Requirement, parse_requirement
+from shardscore.jobs.reports.schema import Check, Drift, Gate, Report
+from shardscore.jobs.results import Results
+from shardscore.text import DRIFT_TITLES, counted, printable
+
+_SIGNIFICANCE = 0.05
+_TRAINING_ROWS = (
+    "Training accuracy passes no gate. Score rows that the model has not seen, or use --folds."
+)
+_TITLES = {"macro_f1": "Macro F1", "f1": "F1", "roc_auc": "ROC-AUC"}
+
+
+def judge(
+    report: Report, results: Results, measures: StrictMeasures
+) -> tuple[Gate | None, Drift | None]:
+    """The gates' verdict and the drift from the baseline, each None if it was not asked for."""
+    spec, checks, drift = results.job.spec, [], None
+    if spec.min_accuracy is not None:
+        minimum = Requirement("accuracy", None, spec.min_accuracy)
+        checks.append(_required("min_accuracy", minimum, report, measures))
+    for text in spec.require:
+        checks.append(_required("require", parse_requirement(text), report, measures))
+        checks[-1]["requirement"] = text
+    if spec.baseline is not None:
+        try:
+            baseline = Results(Job.find(results.job.store, spec.baseline))
+            if spec.max_drift is None or (report["labelled"] and _has_labels(baseline)):
+                checks.append(_no_drop(report, baseline, results))
+            if spec.max_drift is not None:
+                drift = measure_drift(baseline, results, spec.max_drift)
+                checks.append(_no_drift(drift))
+        except (InputError, DamagedFileError) as error:
+            checks.append(_failed("baseline", f"Cannot compare with the baseline. {error}"))
+            checks[-1]["baseline"] = spec.baseline
+    if not checks:
+        return None, None
+    if report["doubt"]:
+        checks.append(_failed("doubt", "The classes of the scores are in doubt."))
+    passed = all(check["passed"] for check in checks)
+    return {"passed": passed, "accuracy": measures.accuracy, "checks": checks}, drift
+
+
+def _failed(name: str, message: str) -> Check:
+    return {"name": name, "passed": False, "message": message}
+
+
+def _has_labels(results: Results) -> bool:
+    return results.job.require_success().accuracy is not None
+
+
+def _required(
+    name: str, requirement: Requirement, report: Report, measures: StrictMeasures
+) -> Check:
+    measure, label, bound = requirement
+    title = _TITLES.get(measure, measure.replace("_", " ").capitalize())
+    title += "" if label is None else f" of {printable(label)}"
+    if not report["labelled"]:
+        return _failed(name, "There are no labelled rows to judge.")
+    if report.get("test_is_training"):
+        return _failed(name, _TRAINING_ROWS)
+    if (value := measures.value(requirement)) is None:
+        return _failed(name, f"{title} is undefined for these rows, so it cannot be judged.")
+    if requirement.is_upper_bound:
+        passed, miss, limit = value <= bound, "is over", "maximum"
+    else:
+        passed, miss, limit = value >= bound, "is under", "minimum"
+    form = ".4f" if requirement.needs_scores else ".2%"
+    rejected = report["rows"]["rejected"]
+    aside = f", with {counted(rejected, 'rejected row')} as wrong," if rejected else ""
+    verb = "meets" if passed else miss
+    message = f"{title} {value:{form}}{aside} {verb} the {limit} of {bound:{form}}."
+    return {"name": name, "passed": passed, "message": message, "value": value}
+
+
+def _no_drop(report: Report, baseline: Results, results: Results) -> Check:
+    if report.get("test_is_training"):
+        return _failed("baseline", _TRAINING_ROWS)
+    max_drop = results.job.spec.max_drop
+    comparison = compare(baseline, results)
+    # If only some rows pair, a drop can hide in the others: test both ways, at half the level each.
+    tests = [comparison, *filter(None, [comparison.get("all_rows")])]
+    drops = [
+        test
+        for test in tests
+        if test["p_value_drop"] < _SIGNIFICANCE / len(tests) and -test["difference"] > max_drop
+    ]
+    test = drops[0] if drops else comparison
+    verdict = "a significant drop" if drops else "no significant drop"
+    if max_drop:
+        verdict += f" of over {100 * max_drop:g} points"
+    message = (
+        f"{100 * test['difference']:+.2f} points against job {baseline.job.id}: {verdict} "
+        f"({test['test']}, one-sided p = {test['p_value_drop']:.2g})."
+    )
+    return {
+        "name": "baseline",
+        "baseline": baseline.job.id,
+        "passed": not drops,
+        "message": message,
+        "test": test["test"],
+        "difference": test["difference"],
+        "interval": test["interval"],
+        "p_value_drop": test["p_value_drop"],
+    }
+
+
+def _no_drift(drift: Drift) -> Check:
+    baseline, limit, measures = drift["baseline"], drift["limit"], drift["measures"]
+    if not measures:
+        return _failed("drift", f"Job {baseline} has no predictions to compare with this job's.")
+    moved = [
+        f"{DRIFT_TITLES[name]} by {shift['distance']:.2f}"
+        for name, shift in measures.items()
+        if shift["tripped"]
+    ]
+    message = f"No significant drift of over {limit:g} from job {baseline}."
+    if moved:
+        message = f"Drift of over {limit:g} from job {baseline}: {', '.join(moved)}."
+    return {"name": "drift", "baseline": baseline, "passed": not moved, "message": message}

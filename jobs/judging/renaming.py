@@ -1,0 +1,85 @@
+"""The renaming test: whether outputs whose classes were assumed are really other classes.
+
+It finds the renaming of the outputs with the best balanced accuracy. That is a doubt if its gain
+beats the same gain on each of many shuffles of the labels.
+"""
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.jobs.judging.metrics import MOST_MATRIX_CLASSES
+from shardscore.jobs.labels import classes_option
+from shardscore.jobs.measures.counts import Counts
+from shardscore.jobs.reports.schema import Renaming
+from shardscore.jobs.results import Results
+from shardscore.storage.columns import label_text
+from shardscore.text import listed
+
+_SHUFFLES = 999
+_SHUFFLED_ROWS, _LEAST_ROWS_OF_A_CLASS = 20_000, 25  # More would only take longer.
+_LONGEST_LINE = 800
+
+
+def renaming_doubt(results: Results, counts: Counts) -> Renaming | None:
+    reading, classes = results.job.model.reading, results.classes
+    if reading is None or reading.evidence or len(classes) > MOST_MATRIX_CLASSES:
+        return None
+    outputs = len(reading.output_of_class)
+    confusion = np.zeros((len(classes) + 1) * outputs, np.int64)
+    pairs = counts.score_pairs or counts.pairs
+    confusion[list(pairs)] = list(pairs.values())
+    confusion = confusion.reshape(-1, outputs)[1:]  # Less the rows without a label.
+    recalls = _recalls(confusion)
+    if recalls.trace() >= recalls.max(axis=1).sum() - 1e-9 or not _is_beyond_chance(confusion):
+        return None
+
+    class_of_output = np.argsort(reading.answer_of_class or reading.output_of_class)
+    unchanged = [classes[at] for at in class_of_output]
+    renamed = [classes[at] for at in _best_renaming(recalls)[class_of_output]]
+    present = np.count_nonzero(confusion.any(axis=1))
+    before, gain = recalls.trace() / present, _gain(recalls) / present
+    lines = classes_option(renamed), classes_option(unchanged)
+    remedy = f"Pass {lines[0]} to rename them, or {lines[1]} if they are right."
+    if len(lines[0]) > _LONGEST_LINE or any("," in label_text(label) for label in renamed):
+        remedy = (
+            "List them in their true order in a file, one to a line, and pass it to --classes. "
+            "The best order is under doubt in the job's report.json."
+        )
+    finding = (
+        f"The scores were taken for the classes {listed(unchanged)} in order, which gives a "
+        f"balanced accuracy of {before:.1%}. Under other names they give {before + gain:.1%}."
+    )
+    return {"message": f"{finding} {remedy}", "classes": renamed}
+
+
+def _recalls(confusion: Array) -> Array:
+    return np.asarray(confusion / np.maximum(confusion.sum(axis=1, keepdims=True), 1))
+
+
+def _best_renaming(recalls: Array) -> Array:
+    """The class for each output. An output keeps its own unless another is better."""
+    from scipy.optimize import linear_sum_assignment
+
+    return np.asarray(linear_sum_assignment((recalls + 1e-9 * np.eye(*recalls.shape)).T, True)[1])
+
+
+def _gain(recalls: Array) -> float:
+    best = recalls[_best_renaming(recalls), np.arange(recalls.shape[1])]
+    return float(best.sum() - recalls.trace())
+
+
+def _is_beyond_chance(confusion: Array) -> bool:
+    random = np.random.default_rng(0)
+    most = max(_LEAST_ROWS_OF_A_CLASS, _SHUFFLED_ROWS // len(confusion))
+    sample = np.array(
+        [random.multivariate_hypergeometric(c, min(most, c.sum())) for c in confusion]
+    )
+    truth, chosen = np.divmod(np.repeat(np.arange(sample.size), sample.ravel()), sample.shape[1])
+    level = _gain(_recalls(sample)) - 1e-9
+    for _ in range(_SHUFFLES):
+        cells = np.bincount(truth * sample.shape[1] + random.permutation(chosen), None, sample.size)
+        recalls = _recalls(cells.reshape(sample.shape))
+        # No renaming beats each class's best output, which is far quicker to find.
+        if recalls.max(axis=1).sum() - recalls.trace() >= level and _gain(recalls) >= level:
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""Figures from counts and scores. They know nothing of jobs."""

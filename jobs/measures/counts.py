@@ -1,0 +1,187 @@
+"""What a shard contributes to the report: integers that add up the same in any grouping."""
+
+from collections import Counter
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from shardscore.array_type import Array
+from shardscore.jobs.job import Job
+from shardscore.jobs.shard import id_column, slice_column
+from shardscore.storage.columns import single_chunk, to_numpy
+
+UNIT = 2**32
+"""Sums of fractions are kept as whole multiples of 1 / UNIT."""
+BINS = 10
+LEAST_PROBABILITY = float(np.finfo(np.float64).eps)
+MISTAKES, MISTAKE_NEIGHBOURS = 20, 5
+_MOST_DENSE_PAIRS = 2**16
+
+Scores = dict[str, Array]
+
+
+class Mistake(msgspec.Struct):
+    row: int
+    shard: int
+    ids: list[str]
+    truth: int
+    prediction: int
+    confidence: float | None
+    neighbours: list[int] = []
+    """Positions in the stored training set."""
+    distances: list[float] = []
+
+
+class Counts(msgspec.Struct):
+    totals: dict[str, int] = {}
+    reasons: dict[str, int] = {}
+    pairs: dict[int, int] = {}
+    """(true class + 1) * the model's classes + predicted class, so no label counts as 0."""
+    score_pairs: dict[int, int] = {}
+    """The same for the highest score, where a prediction that was given stands in its place."""
+    lists: dict[str, list[int]] = {}
+    slices: list[dict[str, list[int]]] = []
+    """For each slice column, each value's [rows, labelled, correct]. No value is ''."""
+    mistakes: list[Mistake] = []
+
+    def renumber(self, places: dict[int, int], known: int) -> None:
+        """Give true classes new numbers. `known` is the number of the model's classes."""
+
+        def renumbered(old: dict[int, int]) -> dict[int, int]:
+            pairs = Counter[int]()
+            for key, rows in old.items():
+                true = key // known - 1
+                pairs[(places.get(true, true) + 1) * known + key % known] += rows
+            return dict(pairs)
+
+        self.pairs = renumbered(self.pairs)
+        self.score_pairs = renumbered(self.score_pairs)
+        for mistake in self.mistakes:
+            mistake.truth = places.get(mistake.truth, mistake.truth)
+
+    def add(self, other: "Counts") -> None:
+        for name in ("totals", "reasons", "pairs", "score_pairs"):
+            ours = getattr(self, name)
+            for key, count in getattr(other, name).items():
+                ours[key] = ours.get(key, 0) + count
+        self.slices = self.slices or [{} for _ in other.slices]
+        for ours, theirs in zip(
+            [self.lists, *self.slices], [other.lists, *other.slices], strict=False
+        ):
+            for name, counts in theirs.items():
+                before = ours.get(name) or [0] * len(counts)
+                ours[name] = [a + b for a, b in zip(before, counts, strict=True)]
+        both = self.mistakes + other.mistakes
+        self.mistakes = sorted(both, key=lambda one: (-(one.confidence or 0), one.row))[:MISTAKES]
+
+
+def content_hash(prints: Array, truth: Array) -> int:
+    """Of the labelled rows and their classes. It adds up, modulo 2**64, in any order."""
+    return int(prints @ np.add(truth, 1, dtype=np.int64).view(np.uint64))
+
+
+def count_scores(job: Job, shard: int, table: pa.Table, truth: Array, scores: Scores) -> Counts:
+    """Count the scored rows of a shard. `truth` is -1 where a row has no label.
+
+    Of the `scores`, only the predictions must be there.
+    """
+    predicted, known = scores["prediction_0"], len(job.model.classes.values)
+    labelled, right = truth >= 0, predicted == truth
+    totals = {"scored": len(truth), "labelled": _count(labelled), "correct": _count(right)}
+    for name in ("tied", "repeat"):
+        if (mask := scores.get(name)) is not None:
+            totals[name] = _count(mask)
+            totals[f"{name}_labelled"] = _count(mask & labelled)
+            totals[f"{name}_correct"] = _count(mask & right)
+    if "fingerprint" in scores:
+        totals["content"] = content_hash(scores["fingerprint"], truth)
+    variants = sum(name.startswith("prediction_") for name in scores)
+    others = (_count(scores[f"prediction_{at}"] == truth) for at in range(1, variants))
+    lists = {"variant_correct": [totals["correct"], *others]}
+    if "confidence" in scores:
+        loss, bins = _loss_and_bins(truth, scores)
+        totals |= {"loss": loss} if "label_probability" in scores else {}
+        lists["bin_rows"], lists["bin_correct"], lists["bin_confidence"] = bins.T.tolist()
+    if "label_rank" in scores:
+        lists["top_n"] = [_count(scores["label_rank"] < n) for n in job.spec.top_n]
+    columns = (table[slice_column(at)] for at in range(len(job.plan.test_layout.slices)))
+    top_scored = scores.get("top_scored", predicted)
+    return Counts(
+        totals=totals,
+        pairs=_count_pairs(truth, predicted, known),
+        score_pairs={} if top_scored is predicted else _count_pairs(truth, top_scored, known),
+        lists=lists,
+        slices=[_count_slice(column, labelled, right) for column in columns],
+        mistakes=_mistakes(job, shard, table, truth, scores, np.flatnonzero(labelled & ~right)),
+    )
+
+
+def _count(mask: Array) -> int:
+    return int(np.count_nonzero(mask))
+
+
+def _loss_and_bins(truth: Array, scores: Scores) -> tuple[int, Array]:
+    from shardscore.jobs.measures.count_kernel import bin_confidences
+
+    logs = np.maximum(scores.get("label_probability", scores["confidence"]), LEAST_PROBABILITY)
+    np.log(logs, out=logs)  # NumPy does several at once, and a kernel would not.
+    bins = np.zeros((BINS, 3), np.int64)
+    loss = bin_confidences(truth, scores["prediction_0"], scores["confidence"], logs, UNIT, bins)
+    return loss, bins
+
+
+def _count_pairs(truth: Array, predicted: Array, known: int) -> dict[int, int]:
+    size = (int(truth.max(initial=0)) + 2) * known
+    if size <= _MOST_DENSE_PAIRS:
+        counts = np.bincount((truth + 1) * known + predicted)
+        keys = np.flatnonzero(counts)
+        counts = counts[keys]
+    else:
+        keys, counts = np.unique((truth + np.int64(1)) * known + predicted, return_counts=True)
+    return dict(zip(keys.tolist(), counts.tolist(), strict=True))
+
+
+def _count_slice(column: pa.ChunkedArray, labelled: Array, right: Array) -> dict[str, list[int]]:
+    encoded = single_chunk(column).dictionary_encode(null_encoding="encode")
+    codes, values = to_numpy(encoded.indices), encoded.dictionary.to_pylist()
+    counts = [
+        np.bincount(part, minlength=len(values)) for part in (codes, codes[labelled], codes[right])
+    ]
+    return {
+        value or "": row for value, row in zip(values, np.array(counts).T.tolist(), strict=True)
+    }
+
+
+def _mistakes(
+    job: Job, shard: int, table: pa.Table, truth: Array, scores: Scores, wrong: Array
+) -> list[Mistake]:
+    confidence = scores.get("confidence")
+    wrong = wrong[:MISTAKES] if confidence is None else wrong[_highest(confidence[wrong])]
+    rows = to_numpy(table["row"])
+    ids = [table[id_column(at)] for at in range(len(job.plan.test_layout.ids))]
+    mistakes = []
+    for at in wrong.tolist():
+        mistake = Mistake(
+            row=int(rows[at]),
+            shard=shard,
+            ids=[str(column[at])[:200] for column in ids],
+            truth=int(truth[at]),
+            prediction=int(scores["prediction_0"][at]),
+            confidence=None if confidence is None else float(confidence[at]),
+        )
+        if "neighbours" in scores:
+            mistake.neighbours = scores["neighbours"][at, :MISTAKE_NEIGHBOURS].tolist()
+            distances = scores["distances"][at, :MISTAKE_NEIGHBOURS].tolist()
+            mistake.distances = [min(one, 1e308) for one in distances]  # JSON has no infinity.
+        mistakes.append(mistake)
+    return mistakes
+
+
+def _highest(values: Array) -> Array:
+    """The places of the MISTAKES highest values, highest first. Of equal ones, the earliest."""
+    places = np.arange(len(values))
+    if len(values) > MISTAKES:
+        least = np.partition(values, -MISTAKES)[-MISTAKES]
+        places = np.concatenate([places[values > least], places[values == least][:MISTAKES]])
+    return places[np.argsort(-values[places], kind="stable")[:MISTAKES]]

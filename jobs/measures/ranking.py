@@ -1,0 +1,225 @@
+"""The values of two groups of rows, sorted together in bounded memory.
+
+ROC-AUC, average precision and the Kolmogorov-Smirnov distance all ask the same thing: how many rows
+of each group lie at or over each value. Values that do not fit in memory are sorted a run at a
+time into a temporary file, and the runs are merged.
+"""
+
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.jobs.plan import TestFacts
+from shardscore.jobs.reports.schema import Curves
+from shardscore.jobs.results import ShardResult, positive_scores, split_rejected
+from shardscore.storage.schema import Label
+
+RUN_VALUES = 2**22
+_BLOCK_VALUES = 2**15  # The passes over a block stay in the processor's cache.
+_KEY_BYTES = 8
+_ONE = np.uint64(1)
+_CURVE_STEPS = 50
+
+
+class Steps(NamedTuple):
+    """Distinct values, largest first, and how many rows of each group are at or over each."""
+
+    values: Array
+    unmarked: Array
+    marked: Array
+
+
+class Ranking:
+    """Add values, each marked or not."""
+
+    def __init__(self) -> None:
+        self.unmarked = self.marked = 0
+        self._from_zero_up, self._negative = _Magnitudes(np.invert), _Magnitudes(np.positive)
+
+    def add(self, values: Array, marks: Array) -> None:
+        """`marks` has a bool for each value."""
+        marked = int(np.count_nonzero(marks))
+        self.marked += marked
+        self.unmarked += len(values) - marked
+        if (negative := values < 0).any():
+            self._negative.add(values[negative], marks[negative])
+            values, marks = values[~negative], marks[~negative]
+        self._from_zero_up.add(values, marks)
+
+    def steps(self) -> Iterator[Steps]:
+        """Once all is added. No block is empty."""
+        unmarked = marked = 0
+        for steps in self._from_zero_up.steps():
+            unmarked, marked = steps.unmarked[-1], steps.marked[-1]
+            yield steps
+        for steps in self._negative.steps():
+            yield Steps(-steps.values, steps.unmarked + unmarked, steps.marked + marked)
+
+
+class _Magnitudes:
+    """The sizes of floats sort as their bits do.
+
+    So a key is a value's bits, inverted if the largest is to come first, and moved up over the sign
+    to make room for the mark.
+    """
+
+    def __init__(self, order: np.ufunc) -> None:
+        self._order = order
+        self._keys = np.empty(RUN_VALUES, np.uint64)  # Only the part that is filled takes memory.
+        self._filled = self._runs = 0
+        self._is_sorted = True
+        self._file: IO[bytes] | None = None
+
+    def add(self, values: Array, marks: Array) -> None:
+        bits = values.astype(np.float64, copy=False).view(np.uint64)
+        while len(bits):
+            if self._filled == len(self._keys):
+                self._spill()
+            keys = self._keys[self._filled : self._filled + len(bits)]
+            self._order(bits[: len(keys)], out=keys)
+            keys <<= _ONE
+            keys |= marks[: len(keys)]
+            self._filled, self._is_sorted = self._filled + len(keys), False
+            bits, marks = bits[len(keys) :], marks[len(keys) :]
+
+    def _last_run(self) -> Array:
+        keys = self._keys[: self._filled]
+        if not self._is_sorted:
+            keys.sort()
+            self._is_sorted = True
+        return keys
+
+    def _spill(self) -> None:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self._file.write(self._last_run().data)
+        self._filled, self._runs = 0, self._runs + 1
+
+    def steps(self) -> Iterator[Steps]:
+        rows_before = marked_before = 0
+        for keys, next_key in self._blocks():
+            values = keys >> _ONE
+            is_last_of_value = np.empty(len(keys), np.bool_)
+            np.not_equal(values[:-1], values[1:], out=is_last_of_value[:-1])
+            is_last_of_value[-1] = next_key is None or next_key >> _ONE != values[-1]
+            marked = np.cumsum((keys & _ONE).view(np.int64)) + marked_before
+            if len(ends := np.flatnonzero(is_last_of_value)):
+                floats = (self._order(values[ends]) & np.uint64(2**63 - 1)).view(np.float64)
+                marked_at_ends = marked[ends]
+                yield Steps(floats, ends + (rows_before + 1) - marked_at_ends, marked_at_ends)
+            rows_before, marked_before = rows_before + len(keys), int(marked[-1])
+
+    def _blocks(self) -> Iterator[tuple[Array, np.uint64 | None]]:
+        """The keys in order, each block with the key that follows it."""
+        block = None
+        for keys in self._merged() if self._runs else [self._last_run()]:
+            for start in range(0, len(keys), _BLOCK_VALUES):
+                if block is not None:
+                    yield block, keys[start]
+                block = keys[start : start + _BLOCK_VALUES]
+        if block is not None:
+            yield block, None
+
+    def _merged(self) -> Iterator[Array]:
+        """Hold the head of each run, and pass on the keys that no unread key can come before."""
+        window = max(1, len(self._keys) // (4 * self._runs))
+        readers = [self._pieces(run, window) for run in range(self._runs + 1)]
+        heads = {reader: next(reader) for reader in readers}
+        while heads:
+            limit = min(head[-1] for head in heads.values())
+            ready = []
+            for reader, head in [item for item in heads.items() if item[1][0] <= limit]:
+                taken, rest = np.split(head, [head.searchsorted(limit, "right")])
+                ready.append(taken)
+                if len(rest) <= window // 2:
+                    rest = np.concatenate([rest, next(reader, rest[:0])])
+                if len(rest):
+                    heads[reader] = rest
+                else:
+                    del heads[reader]
+            yield np.sort(np.concatenate(ready))
+
+    def _pieces(self, run: int, window: int) -> Iterator[Array]:
+        """A run, `window` keys at a time. The last run is still in memory."""
+        if run == self._runs:
+            keys = self._last_run()
+            yield from (keys[start : start + window] for start in range(0, len(keys), window))
+            return
+        assert self._file
+        size = len(self._keys)
+        for start in range(0, size, window):
+            self._file.seek((run * size + start) * _KEY_BYTES)
+            yield np.frombuffer(self._file.read(min(window, size - start) * _KEY_BYTES), np.uint64)
+
+
+class Areas(NamedTuple):
+    roc_auc: float
+    average_precision: float
+    points: Steps
+    """Where the curves bend, to within 2% of either class."""
+
+
+def add_scores(ranking: Ranking, result: ShardResult, facts: TestFacts) -> None:
+    """Rank a result's scored rows that have a label, with the positive ones marked."""
+    if facts.positive is None or not result.summary.counts.totals.get("labelled"):
+        return
+    scored = result._replace(table=split_rejected(result.table)[0])
+    if (scores := positive_scores(scored.table, facts)) is None:
+        return
+    if (truth := scored.true_classes()).min() < 0:
+        scores, truth = scores[truth >= 0], truth[truth >= 0]
+    ranking.add(scores, truth == facts.positive)
+
+
+def areas(ranking: Ranking, *, negatives_first: int = 0, positives_missed: int = 0) -> Areas:
+    """The ranking must hold both classes. Rejected rows can be added as wrong as they can be."""
+    twice_area, precision_sum, points = 0, 0.0, []
+    false_before = true_before = 0
+    false_levels, true_levels = _levels(ranking.unmarked), _levels(ranking.marked)
+    for steps in ranking.steps():
+        false, true = steps.unmarked, steps.marked
+        new_false = np.diff(false, prepend=false_before)
+        new_true = np.diff(true, prepend=true_before)
+        twice_area += 2 * int(new_false @ true) - int(new_false @ new_true)
+        precision_sum += float((true / (true + false + negatives_first) * new_true).sum())
+        bends = _crossings(false, false_before, false_levels)
+        bends |= _crossings(true, true_before, true_levels)
+        if bends:
+            points.append([column[sorted(bends)] for column in steps])
+        false_before, true_before = int(false[-1]), int(true[-1])
+    negatives, positives = ranking.unmarked + negatives_first, ranking.marked + positives_missed
+    return Areas(
+        twice_area / (2 * negatives * positives),
+        precision_sum / positives,
+        Steps(*map(np.concatenate, zip(*points, strict=True))),
+    )
+
+
+def _levels(total: int) -> list[int]:
+    return [1 + (total - 1) * step // _CURVE_STEPS for step in range(_CURVE_STEPS + 1)]
+
+
+def _crossings(counts: Array, before: int, levels: list[int]) -> set[int]:
+    """The places on either side of where rising counts pass each level."""
+    last = int(counts[-1])
+    places = [int(counts.searchsorted(level)) for level in levels if before < level <= last]
+    return {*places, *(place - 1 for place in places if place)}
+
+
+def curves(points: Steps, positive: Label, *, are_logits: bool) -> Curves:
+    thresholds = points.values
+    if are_logits:  # A hair low, so that a row's own probability is at or over its threshold.
+        thresholds = np.exp(-np.logaddexp(0, -thresholds)) * (1 - 1e-13)
+    false, true = points.unmarked, points.marked
+    return {
+        "positive": positive,
+        "threshold": thresholds.tolist(),
+        "false_positive_rate": (false / false[-1]).tolist(),
+        "recall": (true / true[-1]).tolist(),
+        "precision": (true / (true + false)).tolist(),
+    }

@@ -1,0 +1,230 @@
+"""The records that describe a job: its plan first, then its steps, its input and its outcome."""
+
+import time
+from enum import StrEnum
+from traceback import format_exception
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import xxhash
+
+from shardscore.errors import InputError, ShardscoreError
+from shardscore.jobs.spec import JobSpec
+from shardscore.models.own.usage import Reading
+from shardscore.settings import redact
+from shardscore.storage.schema import Label, Labels, Layout, StoredArray
+
+
+def model_path(content: bytes) -> str:
+    """Where a table that jobs share is kept, given all that decides what is in it."""
+    return f"models/{xxhash.xxh3_128_hexdigest(content)}.parquet"
+
+
+class Rows(msgspec.Struct, frozen=True):
+    """Labelled rows in the store."""
+
+    features: StoredArray
+    labels: StoredArray
+    """Class indexes."""
+    positions: StoredArray | None
+    """Each row's position in the input, if some rows were left out."""
+
+    @property
+    def count(self) -> int:
+        return self.features.shape[0]
+
+
+class ValueRange(msgspec.Struct, frozen=True):
+    """What a sample of rows shows of the size of their values."""
+
+    low: float
+    high: float
+    typical_peak: float
+    """The median, over the rows, of a row's largest absolute value."""
+
+
+class Model(msgspec.Struct, frozen=True, kw_only=True):
+    """What a job scores with."""
+
+    layout: Layout
+    """How the training set was read. The test set is held to it."""
+    classes: Labels
+    """Empty if there are none, or if only the `prepare` step can find them."""
+    reading: Reading | None = None
+    """For scores that were made elsewhere."""
+    training: Rows | None = None
+    validation: Rows | None = None
+    dropped_rows: int = 0
+    unsampled_rows: int = 0
+    """Good rows of the training input that a sample left out."""
+    value_range: ValueRange | None = None
+    training_ids: str | None = None
+    """A stored table with the id columns of each row of the training input."""
+    folds: StoredArray | None = None
+    """The fold of each row of the training input."""
+    largest_fold: int = 0
+    """The training rows in it."""
+    fitted: list[str] = []
+    """The files that the `fit` steps make, one each. A file that exists is not made again."""
+    files: list[str] = []
+    """Any other shared files that the model needs."""
+    details: dict[str, Any] = {}
+    """Whatever else its kind has to remember."""
+
+    @property
+    def paths(self) -> list[str]:
+        """The shared files that the model needs and cannot make again."""
+        sets = [rows for rows in (self.training, self.validation) if rows]
+        arrays = [array for rows in sets for array in msgspec.structs.astuple(rows)]
+        paths = [array.path for array in (*arrays, self.folds) if array]
+        return [*paths, *filter(None, [self.training_ids]), *self.files]
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """The options and the model with which shards are scored."""
+
+    spec: JobSpec
+    model: Model
+    findings: dict[str, Any] = {}
+    """What the `prepare` step adds to the report."""
+
+
+class InputAccount(msgspec.Struct, frozen=True, kw_only=True):
+    """What is known once the whole test set has been read."""
+
+    rows: int
+    shards: int
+    layout: Layout
+    finished: float
+    abandoned: bool = False
+    """True if a later attempt wrote this, so that the submitter can never finish."""
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """All that a worker needs besides one shard. The job exists once this is written."""
+
+    version: str
+    started: float
+    setup: Setup
+    needs_preparing: bool = False
+    """If so, the `prepare` step writes the setup that takes the place of this one."""
+    shards_to_encode: int = 0
+    test_layout: Layout
+    test_request: dict[str, Any] | None = None
+    """The fields of the `Request` with which the test set was opened."""
+    shard_rows: int
+    """The most rows in a shard."""
+    shard_bytes: int | None = None
+    """The size past which a shard ends with fewer."""
+    expected_rows: int = 0
+    """The test set has at least so many."""
+    workers: int = 1
+    """How many workers the rows were shared out for."""
+    input_version: str | None = None
+    """A hash of the test files' sizes and times. None if they cannot be read again."""
+    attempt: str
+    """Names the shards, so that two submitters of one scheduled job cannot mix theirs."""
+    result_format: str = "arrow"
+    workspace: str = ""
+    """For a submit that may be retried: the folder, in the job's, of this attempt's work."""
+    account: InputAccount | None = None
+    """Set if the whole input had been read by the time of writing."""
+
+
+class ShardNotes(msgspec.Struct, frozen=True):
+    """What a shard's columns do not say of themselves."""
+
+    labels: Labels | None
+    """The shard's distinct labels, as the input spells them. Its `label` column indexes these."""
+    untyped_labels: bool
+    """Whether the labels came from a file without types, such as CSV."""
+    id_schema: bytes
+    """The Arrow schema that suits this shard's id columns in the outputs."""
+
+
+class TestFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """What the results of all the shards show of the test set."""
+
+    label_type: str | None
+    """None if there is no label column."""
+    unseen: list[Label]
+    """The labels that match no class. They are numbered after the classes, in this order."""
+    id_schema: bytes
+    columns: list[str]
+    """The columns that every result has."""
+    positive: int | None = None
+    """Of two classes, the index of the positive one."""
+    features_hash: str = ""
+    labels_hash: str = ""
+    """Both depend on the rows and their order, but not on file formats or shard sizes."""
+
+    @property
+    def hash(self) -> str:
+        return self.features_hash + self.labels_hash
+
+
+class Action(StrEnum):
+    """What a step does. A job's steps come in this order."""
+
+    ENCODE = "encode"
+    """Turn one shard of the training set into features."""
+    PREPARE = "prepare"
+    """Work out what the submitter could not, such as a model's classes or the best settings."""
+    FIT = "fit"
+    """Train one model. A job with folds has one for each."""
+    SCORE = "score"
+    REDUCE = "reduce"
+
+
+class Step(NamedTuple):
+    action: Action
+    shard: int = 0
+    """Which of the job's steps with this action it is."""
+
+    def __str__(self) -> str:
+        """As messages, leases and progress functions spell it: `12`, `fit` or `encode-3`."""
+        if self.action is Action.SCORE:
+            return str(self.shard)
+        return f"{self.action}-{self.shard}" if self.shard else self.action.value
+
+    @classmethod
+    def parse(cls, text: str) -> "Step":
+        action, shard = text.rstrip("-0123456789"), text.rpartition("-")[2]
+        return cls(Action(action or Action.SCORE), 0 if shard == action else int(shard))
+
+    @property
+    def name(self) -> str:
+        """For a sentence."""
+        return f"shard {self}" if self.action is Action.SCORE else f"the {self} step"
+
+
+FIT, REDUCE = Step(Action.FIT), Step(Action.REDUCE)
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    state: Literal["succeeded", "failed", "cancelled"]
+    error: str | None = None
+    checksums: dict[str, str] = {}
+    final: bool = False
+    """Whether the cause lies in the job's own data, so that resuming cannot help."""
+    bad_input: bool = False
+    """Whether the cause is an InputError, which is raised again for whoever waits."""
+    traceback: str | None = None
+    accuracy: float | None = None
+    gate_passed: bool | None = None
+    test: TestFacts | None = None
+    time: float = msgspec.field(default_factory=time.time)
+
+
+def failure(error: BaseException, context: str = "") -> Outcome:
+    """Our own errors explain themselves. Any other, or one that caused ours, keeps a traceback."""
+    ours, bad_input = isinstance(error, ShardscoreError), isinstance(error, InputError)
+    cause = str(error) if ours else f"{type(error).__name__}: {error}"
+    foreign = error.__cause__ if ours else error
+    return Outcome(
+        "failed",
+        context + redact(cause),
+        final=bad_input,
+        bad_input=bad_input,
+        traceback=redact("".join(format_exception(foreign))[-20_000:]) if foreign else None,
+    )

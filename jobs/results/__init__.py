@@ -1,1 +1,0 @@
-"""Scoring a shard, and reducing the shards' results to the job's outputs."""

@@ -1,0 +1,89 @@
+"""The few rows that a result keeps for the report's pictures, and the size of a shard's values."""
+
+import math
+from collections.abc import Iterable
+
+import msgspec
+import numpy as np
+
+from shardscore.array_type import Array
+from shardscore.jobs.plan import ValueRange
+from shardscore.storage.schema import Layout
+
+THUMBNAIL_SIDE = 64
+PICTURES, POINTS = 24, 400
+
+
+class Samples(msgspec.Struct, frozen=True):
+    rows: list[int]
+    spread: int
+    """So many of them, at the start, are spread evenly over the shard. The rest are mistakes."""
+    shape: list[int]
+    dtype: str
+    data: bytes
+
+    def values(self) -> Array:
+        return np.frombuffer(self.data, self.dtype).reshape(len(self.rows), *self.shape)
+
+
+def drawable_shape(*layouts: Layout) -> tuple[int, ...] | None:
+    """The shape of a row that may be a picture, (2,) for a point in the plane, or else None."""
+    width = layouts[0].width
+    for shape in (layout.image_shape for layout in layouts):
+        if shape and math.prod(shape) == width and len(shape) <= 3:
+            return tuple(shape) if len(shape) == 2 or {shape[0], shape[2]} & {1, 3, 4} else None
+    side = math.isqrt(width)
+    if side >= 8 and side * side == width:
+        return side, side
+    return (2,) if width == 2 else None
+
+
+def thinned(rows: Array, shape: tuple[int, ...]) -> Array:
+    """The rows in their shape, with channels last, and at most THUMBNAIL_SIDE pixels a side."""
+    shaped = rows.reshape(-1, *shape)
+    if len(shape) == 1:
+        return shaped
+    if len(shape) == 3 and shape[2] not in (1, 3, 4):
+        shaped = shaped.transpose(0, 2, 3, 1)
+    stride = -(-max(shaped.shape[1:3]) // THUMBNAIL_SIDE)
+    return shaped[:, ::stride, ::stride]
+
+
+def take_samples(
+    features: Array, row_numbers: Array, shape: tuple[int, ...], mistakes: list[int], *, first: bool
+) -> Samples:
+    """The first shard gives enough rows for a whole page, and each later one a few."""
+    count, most = len(features), POINTS if shape == (2,) else PICTURES
+    wanted = min(count, most if first else min(most, 1 + count // 32))
+    spread = np.arange(wanted) * count // wanted
+    places = np.concatenate([spread, np.searchsorted(row_numbers, mistakes)]).astype(np.intp)
+    values = thinned(features[places], shape)
+    rows = row_numbers[places].tolist()
+    return Samples(rows, wanted, list(values.shape[1:]), values.dtype.name, values.tobytes())
+
+
+def value_range(features: Array, most_values: int) -> ValueRange | None:
+    """Of evenly spaced rows."""
+    if features.size == 0 or features.dtype == object:
+        return None
+    rows = min(1024, max(4, most_values // features.shape[1]))
+    some = features[:: max(1, len(features) // rows)]
+    lows, highs = some.min(axis=1).astype(float), some.max(axis=1).astype(float)
+    peaks = np.sort(np.maximum(-lows, highs))
+    return ValueRange(float(lows.min()), float(highs.max()), float(peaks[len(peaks) // 2]))
+
+
+def widest_range(ranges: Iterable[ValueRange | None]) -> ValueRange | None:
+    if not (known := list(filter(None, ranges))):
+        return None
+    peaks = sorted(one.typical_peak for one in known)
+    low, high = min(one.low for one in known), max(one.high for one in known)
+    return ValueRange(low, high, peaks[len(peaks) // 2])
+
+
+def differ_in_scale(first: ValueRange, second: ValueRange) -> bool:
+    """Whether most rows of one set are far larger than any of the other, as 0-255 is to 0-1."""
+    return any(
+        0 < 10 * max(-small.low, small.high) < large.typical_peak
+        for small, large in ((first, second), (second, first))
+    )

@@ -1,0 +1,70 @@
+"""Loading the training data that a job has stored."""
+
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from shardscore.array_type import Array
+from shardscore.jobs.job import Job
+from shardscore.jobs.plan import Model, Rows
+from shardscore.storage.arrays import map_array
+from shardscore.storage.columns import single_chunk, to_arrow
+from shardscore.storage.shards import read_table
+
+
+def load_rows(job: Job, rows: Rows) -> tuple[Array, Array]:
+    """The features and class indexes, checked and mapped."""
+    return map_array(job.store, rows.features), map_array(job.store, rows.labels)
+
+
+def load_folds(job: Job, model: Model) -> tuple[Array, Array]:
+    """The fold of each row of the training input, and of each row of the stored training set."""
+    assert model.folds
+    assert model.training
+    folds, positions = map_array(job.store, model.folds), model.training.positions
+    return folds, folds[map_array(job.store, positions)] if positions else folds
+
+
+class TrainingRows:
+    """From places in the stored training set to what the user knows its rows by."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @cached_property
+    def labels(self) -> Array:
+        """Class indexes, by place."""
+        assert self._job.model.training
+        return map_array(self._job.store, self._job.model.training.labels)
+
+    @cached_property
+    def positions(self) -> Array | None:
+        training = self._job.model.training
+        stored = training.positions if training else None
+        return map_array(self._job.store, stored) if stored else None
+
+    @cached_property
+    def folds(self) -> Array:
+        return load_folds(self._job, self._job.model)[1]
+
+    @cached_property
+    def _ids(self) -> pa.Table | None:
+        path = self._job.model.training_ids
+        return read_table(self._job.store, path)[0] if path else None
+
+    def row_numbers(self, places: Array) -> Array:
+        """The rows' positions in the training input."""
+        return places.astype(np.int64) if self.positions is None else self.positions[places]
+
+    def ids(self, row_numbers: Array) -> dict[str, pa.Array]:
+        """Each id column's values for these rows."""
+        if self._ids is None:
+            return {}
+        taken = self._ids.take(to_arrow(row_numbers))
+        return {name: single_chunk(taken[name]) for name in taken.column_names}
+
+
+def row_numbers(job: Job, rows: Rows) -> Array:
+    """The rows' positions in the training input."""
+    return map_array(job.store, rows.positions) if rows.positions else np.arange(rows.count)

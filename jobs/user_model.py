@@ -1,0 +1,290 @@
+"""A user's model in a job, as its classifier or its encoder: stored, loaded and tried."""
+
+import math
+import shutil
+import tempfile
+import threading
+import zipfile
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from shardscore.array_type import Array
+from shardscore.errors import InputError
+from shardscore.jobs.context import Host
+from shardscore.jobs.job import Job
+from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.labels import LabelBook, in_order
+from shardscore.jobs.plan import model_path
+from shardscore.jobs.spec import JobSpec
+from shardscore.models.own.forms import load_model
+from shardscore.models.own.forms.base import LoadedModel
+from shardscore.models.own.inputs import picture_size, pixel_range_is_open, steady_dtype
+from shardscore.models.own.reference import (
+    Form,
+    copy_name,
+    form_of,
+    is_allowed,
+    model_files,
+    require_allowed,
+)
+from shardscore.models.own.trial import TriedModel, is_same_model, trial_rows, try_model
+from shardscore.models.own.usage import ModelSetup, RowFormat, TrialResult
+from shardscore.storage import shards
+from shardscore.storage.arrays import map_array, store_array
+from shardscore.storage.columns import to_arrow
+from shardscore.storage.readers import Source
+from shardscore.storage.schema import Labels, StoredArray
+
+Kept = TypeVar("Kept")
+
+_MOST_KEPT_FOR_JOBS = 8
+KEY_BYTES = 16
+
+
+class _InProcess:
+    """What a process keeps of one model. It is loaded only once it has rows to run on."""
+
+    def __init__(self) -> None:
+        self.model: LoadedModel | None = None
+        self.trials: list[TrialResult] = []
+        """Those that this load of the model is known to match."""
+        self.for_jobs: LRUCache[Hashable, Any] = LRUCache(_MOST_KEPT_FOR_JOBS)
+        self.lock = threading.RLock()
+
+
+class OwnModel:
+    """Its methods fill in `record`, which the job then stores."""
+
+    def __init__(self, job: Job, record: OwnRecord, host: Host) -> None:
+        self.job, self.record, self._host = job, record, host
+        size = 2 * record.files.shape[0] if record.files else 0
+        on_gpu = host.resources.device == "gpu"
+        self._process = host.cached(
+            job, record.identity, _InProcess, host_bytes=size, device_bytes=size if on_gpu else 0
+        )
+
+    @classmethod
+    def store(cls, job: Job, reference: str, host: Host) -> "OwnModel":
+        """Copy a model into the store. Load it too if this process may, to find its size."""
+        if (form := form_of(reference)) is None:
+            raise InputError(
+                f"{reference} is not a model that can be run. Give a local .keras or .onnx file, "
+                "a SavedModel's folder, or python:MODULE:NAME."
+            )
+        files = None if form == "python" else store_files(job, form, Path(reference))
+        own = cls(
+            job, OwnRecord(name=reference, form=form, files=files, keys_by_type=not files), host
+        )
+        if own.may_load:
+            own.record = replace(own.record, image_size=picture_size(own.loaded()))
+        return own
+
+    @property
+    def may_load(self) -> bool:
+        return is_allowed(self.record.name, self._host.allowed_python)
+
+    def loaded(self) -> LoadedModel:
+        require_allowed(self.record.name, self._host.allowed_python)
+        with self._process.lock:
+            if self.record.form == "python" and self._host.is_new(self.job):
+                # The module, or the files that it reads, may have changed.
+                self._process.model, self._process.trials = None, []
+                self._process.for_jobs.clear()
+            self._process.model = self._process.model or self._load()
+            return self._process.model
+
+    def _load(self) -> LoadedModel:
+        record, resources, allowed = self.record, self._host.resources, self._host.allowed_python
+        if record.form == "python":
+            return load_model("python", record.name, record.name, resources, allowed)
+        assert record.files
+        with unpacked(self.job, record.form, record.files) as path:
+            return load_model(record.form, str(path), record.name, resources, allowed)
+
+    def kept(self, name: str, make: Callable[[], Kept]) -> Kept:
+        """What `make` returns, kept for this job's later steps."""
+        with self._process.lock:
+            if (key := (self.job.id, self.job.plan.attempt, name)) not in self._process.for_jobs:
+                self._process.for_jobs[key] = make()
+            return cast(Kept, self._process.for_jobs[key])
+
+    def set_up(self, spec: JobSpec, source: Source) -> Labels:
+        """Settle how the model is to be given these rows, and return their first labels."""
+        layout = source.layout
+        is_picture = layout.image_shape and math.prod(layout.image_shape) == layout.width
+        rows = RowFormat(
+            shape=layout.image_shape if layout.image_shape and is_picture else [layout.width],
+            columns=layout.features if len(layout.features) > 1 else [],
+            text=layout.text,
+        )
+        setup = ModelSetup(
+            rows=rows,
+            scale=spec.input_scale,
+            mean=list(spec.input_mean),
+            std=list(spec.input_std),
+            output=spec.model_output,
+            scores=spec.model_scores,
+        )
+        sample, labels = _sample(source)
+        if self.may_load and pixel_range_is_open(self.loaded(), setup, sample):
+            raise InputError(
+                f"The pixels of {source.name} run from 0 to 255, and nothing says what range "
+                f"{self.record.name} takes. Pass --input-scale 1/255 if it was trained on 0 to 1, "
+                "with any --input-mean and --input-std, or else --input-scale 1."
+            )
+        self.record = replace(self.record, setup=setup, sample=self._store_sample(sample))
+        return labels
+
+    def _store_sample(self, rows: Array) -> str:
+        """Keep a few rows, for the trial and for telling a broken model from bad rows."""
+        path = model_path(row_keys(rows).tobytes() + rows.dtype.str.encode())
+        if self.job.must_write(path):
+            numbers = pa.table({"row": to_arrow(np.arange(len(rows)))})
+            shards.write_shard(self.job.store, path, rows, numbers, {})
+        return path
+
+    def keys(self, rows: Array) -> Array:
+        """The keys under which an encoder's features for these rows are stored."""
+        assert self.record.setup
+        fed = steady_dtype(rows.dtype, self.record.setup.rows.shape)
+        return row_keys(rows, fed.name if self.record.keys_by_type else None)
+
+    def sample(self) -> Array:
+        try:
+            return shards.read_shard(self.job.store, self.record.sample)[0]
+        except FileNotFoundError:
+            raise self.job.store.damaged(self.record.sample, "missing") from None
+
+    def run_trial(self, *, classifies: bool) -> Array:
+        """Return the model's outputs for the rows that it could score."""
+        record, resources = self.record, self._host.resources
+        assert record.setup
+        trial, outputs = try_model(
+            self.loaded(),
+            record.name,
+            record.setup,
+            self.sample(),
+            resources,
+            classifies=classifies,
+        )
+        self.record = replace(record, trial=trial)
+        self._process.trials.append(trial)
+        return outputs
+
+    def is_as_tried(self) -> bool:
+        """Whether what this process has loaded is the model that passed the record's trial."""
+        with self._process.lock:
+            model, trial = self.loaded(), self.record.trial
+            assert trial
+            if trial not in self._process.trials:
+                if not is_same_model(model, trial, self.sample(), self._host.resources):
+                    return False
+                self._process.trials.append(trial)
+            return True
+
+    def require_as_tried(self) -> None:
+        model, trial = self.loaded(), self.record.trial
+        assert trial
+        if not self.is_as_tried():
+            versions = f" from version {trial.version} to {model.version}"
+            raise InputError(
+                f"{self.record.name} has changed{versions * (trial.version != model.version)} "
+                "since its trial, so its outputs cannot be mixed with the earlier ones. Give "
+                "every worker the same code and weights as then, or start a new job that "
+                "names the model itself."
+            )
+
+    def tried(self) -> TriedModel:
+        """The model, ready for the job's rows, unless it has changed."""
+        model, trial = self.loaded(), self.record.trial
+        assert trial
+
+        def make() -> TriedModel:
+            self.require_as_tried()
+            good_row = self.sample()[[trial.good_row]]
+            return TriedModel(model, self.record.name, trial, good_row, self._host.resources)
+
+        return self.kept("tried", make)
+
+
+def _sample(source: Source) -> tuple[Array, Labels]:
+    """Usable rows from all over the first batch, since neighbouring rows are often alike."""
+    parts, wanted, reason = [], trial_rows(source.layout.width), "it is empty"
+    book = LabelBook(source.name, classes=[0])
+    for batch in source.batches():
+        if batch.labels is not None:
+            book.encode(batch.labels, untyped=None in batch.untyped)
+        usable = np.delete(np.arange(len(batch.features)), list(batch.problems))
+        count = min(len(usable), wanted)
+        parts.append(batch.features[usable[np.arange(count) * len(usable) // max(1, count)]])
+        reason = next(iter(batch.problems.values()), reason)
+        if (wanted := wanted - count) == 0:
+            break
+    if not any(len(part) for part in parts):
+        raise InputError(f"There are no usable rows in {source.name}: {reason}.")
+    labels = book.labels()
+    return np.concatenate(parts), Labels(labels.type, in_order(labels.values))
+
+
+def store_files(job: Job, form: Form, path: Path) -> StoredArray:
+    """The archive has no names or times of the user's, so equal models are stored once."""
+    with tempfile.TemporaryFile() as draft:
+        try:
+            with zipfile.ZipFile(draft, "w") as archive:
+                for name, file in model_files(form, path).items():
+                    entry = zipfile.ZipInfo(name)
+                    with (
+                        open(file, "rb") as source,
+                        archive.open(entry, "w", force_zip64=True) as copy,
+                    ):
+                        shutil.copyfileobj(source, copy)
+        except OSError as error:
+            raise InputError(f"Cannot copy the model {path}: {error.strerror}.") from None
+        content = np.memmap(draft, np.uint8, "r")
+        return store_array(job.store, lambda: [content], content.dtype, [len(content)], job.pin)
+
+
+@contextmanager
+def unpacked(job: Job, form: Form, stored: StoredArray) -> Iterator[Path]:
+    """The model's path in a private copy, which lasts for as long as loading takes."""
+    map_array(job.store, stored)  # This checks its hash.
+    with tempfile.TemporaryDirectory(prefix="shardscore-model-") as folder:
+        # A zip file is read from its end, so the array's header does no harm.
+        with zipfile.ZipFile(job.store.local_file(stored.path)) as archive:
+            archive.extractall(folder)
+        yield Path(folder, copy_name(form))
+
+
+def row_keys(rows: Array, salt: str | None = None) -> Array:
+    """(rows, KEY_BYTES) uint8. With one `salt`, equal rows get equal keys in any type."""
+    seed = xxhash.xxh3_64_intdigest(salt.encode()) if salt else 0
+    contents = _texts(rows) if rows.dtype == object else _numbers(rows)
+    digests = b"".join(xxhash.xxh3_128_digest(content, seed) for content in contents)
+    return np.frombuffer(digests, np.uint8).reshape(len(rows), KEY_BYTES)
+
+
+def as_strings(keys: Array) -> Array:
+    """The keys in one dimension, where NumPy can sort and search them."""
+    return np.ascontiguousarray(keys).view(f"S{KEY_BYTES}").reshape(-1)
+
+
+def _texts(rows: Array) -> list[bytes]:
+    return [str(text).encode(errors="surrogatepass") for text in rows[:, 0]]
+
+
+def _numbers(rows: Array) -> Iterator[Any]:
+    """A row that bytes can hold is hashed as bytes, which keeps pictures cheap."""
+    with np.errstate(invalid="ignore"):
+        as_bytes = np.ascontiguousarray(rows, np.uint8)
+    fits = (
+        np.ones(len(rows), np.bool_) if rows.dtype == np.uint8 else (as_bytes == rows).all(axis=1)
+    )
+    return (as_bytes[at] if fits[at] else rows[at].astype(np.float64) for at in range(len(rows)))
