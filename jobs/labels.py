@@ -149,10 +149,10 @@ def check_classes(rows_of_class: dict[Label, int], name: str) -> list[Doubt]:
         return []
     # Class codes fill their range and recur. Measurements leave gaps, and thin out to values that
     # occur only once: many of them in a small table, and those in the tails in a large one.
-    filled, singles = count / float(values[-1] - values[0] + 1), sizes.count(1) / count
-    scattered = (filled < 0.75 and singles > 1 / 3) or (
-        count > 200 and filled < 0.95 and singles > 0.05
-    )
+    span = float(values[-1] - values[0] + 1)
+    filled, singles = count / span, sizes.count(1) / count
+    has_tails = count > 200 and singles > 0.05 and filled < 0.88 * -math.expm1(-rows / span)
+    scattered = has_tails or (filled < 0.75 and singles > 1 / 3)
     if not (scattered or (filled < 1 and count > rows / 2)):
         return []
     finding = (

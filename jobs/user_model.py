@@ -138,7 +138,8 @@ class OwnModel:
             raise InputError(
                 f"The pixels of {source.name} run from 0 to 255, and nothing says what range "
                 f"{self.record.name} takes. Pass --input-scale 1/255 if it was trained on 0 to 1, "
-                "with any --input-mean and --input-std, or else --input-scale 1."
+                "with any --input-mean and --input-std, or --input-scale 1 if it takes them as "
+                "they are."
             )
         self.record = replace(self.record, setup=setup, sample=self._store_sample(sample))
         return labels

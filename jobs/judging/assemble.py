@@ -52,15 +52,16 @@ def assemble_report(results: Results, totals: Totals) -> schema.Report:
     assert account
     spec, training = job.spec, TrainingRows(job)
     rejected = sum(counts.reasons.values())
+    figures = metrics(results, counts, totals.ranking)
     entries = {
         "job_id": job.id,
         "model": spec.model,
         "rows": {"total": account.rows, "scored": counts.totals["scored"], "rejected": rejected},
         "name": spec.name,
         "tags": spec.tags,
-        **metrics(results, counts, totals.ranking),
+        **figures,
         "test_is_training": is_tested_on_training(job, counts),
-        "doubt": renaming_doubt(results, counts),
+        "doubt": renaming_doubt(results, counts, figures["roc_auc"]),
         "mistakes": [_mistake(results, training, mistake) for mistake in counts.mistakes],
         "value_ranges": _differing_ranges(job, totals),
         **_provenance(results, account),

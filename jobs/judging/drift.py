@@ -129,7 +129,8 @@ def _rounding_of_distances(job: Job) -> float:
     length = width if spec.distance == "l1" else math.sqrt(width)
     if spec.scaling != "none" or spec.distance == "cosine" or spec.encoder or not model.value_range:
         return 1e-5 * length
-    return 2**-22 * max(-model.value_range.low, model.value_range.high) * length
+    # One column of dates would make the allowance larger than the distances themselves.
+    return min(1e-3, 2**-22 * max(-model.value_range.low, model.value_range.high) * length)
 
 
 def kolmogorov_smirnov(

@@ -4,6 +4,8 @@ It finds the renaming of the outputs with the best balanced accuracy. That is a 
 beats the same gain on each of many shuffles of the labels.
 """
 
+import math
+
 import numpy as np
 
 from shardscore.array_type import Array
@@ -17,12 +19,17 @@ from shardscore.text import listed
 
 _SHUFFLES = 999
 _SHUFFLED_ROWS, _LEAST_ROWS_OF_A_CLASS = 20_000, 25  # More would only take longer.
+_DEVIATIONS = 3.1  # As rare as beating all those shuffles.
 _LONGEST_LINE = 800
 
 
-def renaming_doubt(results: Results, counts: Counts) -> Renaming | None:
+def renaming_doubt(results: Results, counts: Counts, roc_auc: float | None) -> Renaming | None:
     reading, classes = results.job.model.reading, results.classes
-    if reading is None or reading.evidence or len(classes) > MOST_MATRIX_CLASSES:
+    if (
+        reading is None
+        or reading.evidence not in (None, "--positive")
+        or len(classes) > MOST_MATRIX_CLASSES
+    ):
         return None
     outputs = len(reading.output_of_class)
     confusion = np.zeros((len(classes) + 1) * outputs, np.int64)
@@ -30,14 +37,19 @@ def renaming_doubt(results: Results, counts: Counts) -> Renaming | None:
     confusion[list(pairs)] = list(pairs.values())
     confusion = confusion.reshape(-1, outputs)[1:]  # Less the rows without a label.
     recalls = _recalls(confusion)
-    if recalls.trace() >= recalls.max(axis=1).sum() - 1e-9 or not _is_beyond_chance(confusion):
+    could_gain = recalls.trace() < recalls.max(axis=1).sum() - 1e-9
+    if could_gain and _is_beyond_chance(confusion):
+        present = np.count_nonzero(confusion.any(axis=1))
+        best, measure = _best_renaming(recalls), "a balanced accuracy"
+        before, after = recalls.trace() / present, (recalls.trace() + _gain(recalls)) / present
+    elif roc_auc is not None and _is_under_chance(roc_auc, *confusion.sum(axis=1).tolist()):
+        best, measure, before, after = np.array([1, 0]), "a ROC-AUC", roc_auc, 1 - roc_auc
+    else:
         return None
 
     class_of_output = np.argsort(reading.answer_of_class or reading.output_of_class)
     unchanged = [classes[at] for at in class_of_output]
-    renamed = [classes[at] for at in _best_renaming(recalls)[class_of_output]]
-    present = np.count_nonzero(confusion.any(axis=1))
-    before, gain = recalls.trace() / present, _gain(recalls) / present
+    renamed = [classes[at] for at in best[class_of_output]]
     lines = classes_option(renamed), classes_option(unchanged)
     remedy = f"Pass {lines[0]} to rename them, or {lines[1]} if they are right."
     if len(lines[0]) > _LONGEST_LINE or any("," in label_text(label) for label in renamed):
@@ -45,11 +57,19 @@ def renaming_doubt(results: Results, counts: Counts) -> Renaming | None:
             "List them in their true order in a file, one to a line, and pass it to --classes. "
             "The best order is under doubt in the job's report.json."
         )
+    if reading.lone_class is not None and results.job.spec.prediction:
+        remedy += " If it is the prediction's own confidence, pass --model-scores confidence."
     finding = (
-        f"The scores were taken for the classes {listed(unchanged)} in order, which gives a "
-        f"balanced accuracy of {before:.1%}. Under other names they give {before + gain:.1%}."
+        f"The scores were taken for the classes {listed(unchanged)} in order, which gives "
+        f"{measure} of {before:.1%}. Under other names they give {after:.1%}."
     )
     return {"message": f"{finding} {remedy}", "classes": renamed}
+
+
+def _is_under_chance(roc_auc: float, rows: int, other_rows: int) -> bool:
+    """By Mann and Whitney's test, for scores that all fall on one side of the threshold."""
+    deviation = math.sqrt((rows + other_rows + 1) / (12 * rows * other_rows))
+    return roc_auc < 0.5 - _DEVIATIONS * deviation
 
 
 def _recalls(confusion: Array) -> Array:

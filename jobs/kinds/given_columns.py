@@ -40,6 +40,9 @@ from shardscore.storage.readers.columns.numbers import is_missing
 from shardscore.storage.readers.source import ask
 from shardscore.storage.schema import Label, Labels, Layout
 
+_SCORE_WORDS = {"p", "pr", "prob", "proba", "probability", "score", "logit", "pred", "y", "class"}
+_SCORE_WORDS |= {"label", "is", "of", "not", "non"}
+
 
 class _Contents(NamedTuple):
     predicted: Labels
@@ -88,6 +91,12 @@ def _scale(contents: _Contents, source: Source, spec: JobSpec) -> Scale:
     if spec.model_scores or not width:
         return spec.model_scores or "none"
     scale = scale_of(width, low, high, adds_up=contents.adds_up, what=source.name)
+    if scale == "logits" and width == 1 and len(contents.predicted.values) > 2:
+        raise InputError(
+            f"With over two classes, a lone score must be the prediction's confidence from 0 to 1, "
+            f"but those in {source.name} run from {low:g} to {high:g}. Rescale it, or drop "
+            "--scores."
+        )
     if scale == "logits" and low >= 0:
         if width == 1 and not spec.prediction:
             raise InputError(
@@ -106,13 +115,13 @@ def _is_confidence(contents: _Contents, layout: Layout, spec: JobSpec) -> bool:
     """Whether a lone probability is the predicted class's own, and not always one class's."""
     column, classes = layout.features[0][0], contents.seen.values
     named = _class_in_name(column, classes)
-    if not spec.prediction or (named is not None and numeric_value(named) is None):
+    if not spec.prediction or named is not None:
         return False
     if len(classes) > 2 or contents.ranges[:, 0].min() < 0.5:
         return len(classes) > 2
     if (higher := _higher_class(contents)) is None:
         return True
-    if not (spec.classes or named == higher or spec.positive == label_text(higher)):
+    if not (spec.classes or spec.positive == label_text(higher)):
         lower = next(label for label in classes if label != higher)
         raise InputError(
             f"Column {column!r} could be the probability of {higher!r}, or that of whichever class "
@@ -133,15 +142,21 @@ def _higher_class(contents: _Contents) -> Label | None:
 
 
 def _class_in_name(column: str, classes: list[Label]) -> Label | None:
-    """The class that `p_fraud` or `p1` names, or the other of two after `not` or `non`."""
+    """The class that `fraud_risk` or `p1` names, or the other of two after `not` or `non`.
+
+    A short name can stand in a column's by chance, as in `fold0` or `no_show`, so it counts only
+    beside words for a score.
+    """
     name, found = f" {' '.join(words(column))} ", defaultdict(list)
     for label in classes:
         phrase = f" {' '.join(words(label_text(label)))} "
-        if name.endswith(phrase) or (phrase in name and numeric_value(label) is None):
-            found[len(phrase), name.rindex(phrase)].append(label)
+        before, match, after = name.rpartition(phrase)
+        is_long = len(phrase.strip()) > 3 and numeric_value(label) is None
+        if match and (is_long or _SCORE_WORDS.issuperset(f"{before} {after}".split())):
+            found[len(phrase), before].append(label)
     if not found or len(best := found[place := max(found)]) > 1:
         return None
-    if name[: place[1]].endswith((" not", " non")):
+    if place[1].endswith((" not", " non")):
         best = [label for label in classes if label != best[0]]
     return best[0] if best else None
 
@@ -151,10 +166,11 @@ def _lone_score_last(
 ) -> tuple[Labels, str | None]:
     """The two classes with that of the lone score second, and what showed which it is."""
     column = layout.features[0][0]
+    named, higher = _class_in_name(column, two.values), _higher_class(contents)
     claims = {
-        "the column's name": _class_in_name(column, two.values),
+        "the column's name": named if higher in (None, named) else None,
         "--classes": two.values[1] if evidence else None,
-        "the predictions": _higher_class(contents),
+        "the predictions": higher,
         "--positive": spec.positive,
         None: greater_class(two.values),
     }
@@ -243,13 +259,20 @@ def _joined(predicted: Labels, labels: Labels) -> Labels:
     others += [
         label
         for label, place in zip(labels.values, places, strict=True)
-        if sharers[place] > 1 and numeric_value(label) is not None and label not in spelled
+        if sharers[place] > 1
+        and numeric_value(label) is not None
+        and spelled.isdisjoint(_with_or_without_point(label_text(label)))
     ]
     if not others:
         return predicted
     if predicted.type == labels.type:
         return Labels(labels.type, [*predicted.values, *others])
     return as_labels([label_text(label) for label in (*predicted.values, *others)])
+
+
+def _with_or_without_point(text: str) -> tuple[str, ...]:
+    """pandas writes the class 1 as 1.0 in a column with a hole."""
+    return text, text.removesuffix(".0"), f"{text}.0"
 
 
 def _classes_of_scores(contents: _Contents, layout: Layout) -> tuple[Labels, str | None]:
@@ -275,7 +298,9 @@ def _classes_of_scores(contents: _Contents, layout: Layout) -> tuple[Labels, str
 
 
 def _endings(columns: list[str]) -> list[list[str]]:
-    """Ways to read `p_cat, p_cow` or `p0, p1` as names of classes, the likeliest first."""
+    """Ways to read `p_cat`, `cat_p` or `p0`, and their like, as classes, the likeliest first."""
+    ending = os.path.commonprefix([name[::-1] for name in columns])  # noqa: RUF071
+    columns = [name.removesuffix(re.sub(r"[^\W_]+$", "", ending)[::-1]) for name in columns]
     shared = os.path.commonprefix(columns)  # noqa: RUF071 - These are not paths.
     whole_words = re.sub(r"[^\W_]+$", "", shared)
     readings = ([name[len(prefix) :] for name in columns] for prefix in (whole_words, shared, ""))

@@ -98,8 +98,8 @@ def _match_columns(names: Sequence[str], rows: RowFormat) -> list[slice]:
     if missing := [name for name, place in zip(names, found, strict=True) if not place]:
         raise InputError(
             f"it takes {len(names)} columns by name, and there is none for "
-            f"{', '.join(map(repr, missing[:10]))} among the features. Check --features, or feed "
-            "it in a python:MODULE:NAME model."
+            f"{', '.join(map(repr, missing[:10]))} among the features. Name them all with "
+            "--features."
         )
     return list(filter(None, found))
 
@@ -130,11 +130,11 @@ def pixel_range_is_open(model: LoadedModel, setup: ModelSetup, rows: Array) -> b
     shape, dtype = model.inputs[0].shape, model.inputs[0].dtype
     if setup.scale is not None or max([0, *setup.mean, *setup.std]) > 1 or setup.rows.text:
         return False
-    if dtype is None:  # A Python model sees to it itself, unless it is given a mean on 0 to 1.
-        takes_pictures = bool(setup.mean or setup.std) and len(setup.rows.shape) > 1
-    else:
+    # A Python model sees to it itself, unless its pictures are given a mean on 0 to 1.
+    takes_pictures = bool(setup.mean or setup.std) and len(setup.rows.shape) > 1
+    if dtype is not None:
         in_colour = shape and len(shape) == 4 and PictureShape.of(shape[1:])
-        takes_pictures = dtype.kind == "f" and bool(in_colour or picture_size(model))
+        takes_pictures |= dtype.kind == "f" and bool(in_colour or picture_size(model))
     if not takes_pictures or model.rescales:
         return False
     return bool(rows.min() >= 0 and 1 < rows.max() <= 255 and (rows % 1 == 0).all())

@@ -142,6 +142,11 @@ def _with_label_files(
 ) -> Source:
     files = list_files(pattern, request).files
     rows = source.rows if len(files) == 1 else None
+    for file in (file for file in files if file.version in source.versions):
+        if len(detect.open_arrays(file) or ()) == 1:
+            raise InputError(
+                f"{file.name} holds one array, which cannot be both features and labels."
+            )
     keys = possible_keys(source.layout)
     parts = [label_files.open_labels(file, request, keys, rows) for file in files]
     join = choose_join(source.layout, beside_labels(parts), request.join, pattern)

@@ -183,19 +183,22 @@ _RULES: dict[str, Callable[[_Folder], Rule | None]] = {
 
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "holdout"), "validation")
 
 
 def split_of(path: str) -> str | None:
-    """The one split that the words of a path name, apart from those in `key=value` folders."""
-    named = {SPLITS.get(word) for word in words(re.sub(r"[^/]*=[^/]*/", "", path))} - {None}
+    """The one split that the words of a path name, apart from partitions by other keys."""
+    named = {
+        SPLITS.get(word.removesuffix("set"))
+        for word in words(re.sub(r"(^|(?<=/))(?!split=)[^/]*=[^/]*/", "", path))
+    } - {None}
     return named.pop() if len(named) == 1 else None
 
 
 def other_splits(root: str, paths: list[str], role: str) -> dict[str, str]:
-    """Among files of several splits, those that are not the role's, each with the reason."""
+    """Among a training split and others, those that are not the role's, each with the reason."""
     splits = {path: split_of(path) for path in paths}
-    if len(found := sorted(filter(None, set(splits.values())))) < 2:
+    if len(found := sorted(filter(None, set(splits.values())))) < 2 or "train" not in found:
         return {}
     if role not in found:
         raise InputError(

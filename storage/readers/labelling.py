@@ -24,6 +24,7 @@ from shardscore.storage.readers.columns.names import (
 )
 from shardscore.storage.readers.formats.picture_folder import PATH
 from shardscore.storage.readers.label_files import LabelColumn
+from shardscore.storage.readers.pictures import is_picture_name
 from shardscore.storage.readers.source import Batch, Source
 from shardscore.storage.schema import Join, Layout
 
@@ -55,6 +56,8 @@ def choose_join(layout: Layout, labels: pa.Table, option: str | None, where: str
     unnamed = [pair for pair in pairs if all(map(is_unnamed, pair))]
     named = [pair for pair in pairs if not any(map(is_unnamed, pair))]
     shared = [(ours, theirs) for ours, theirs in named if bare_name(ours) == bare_name(theirs)]
+    # A counter may have been numbered anew after a shuffle, so any other key comes first.
+    shared.sort(key=lambda pair: _counts_rows(key_texts(labels[pair[1]][:100])))
     if is_picture_folder(layout):
         shared = sorted(named, key=lambda pair: not holds_paths(single_chunk(labels[pair[1]])))[:1]
     unique = cache(lambda name: is_unique(key_texts(labels[name])))
@@ -69,10 +72,18 @@ def is_picture_folder(layout: Layout) -> bool:
 
 
 def key_texts(column: pa.Array | pa.ChunkedArray) -> list[str]:
-    """A missing key is empty. A whole number is spelled alike in any type."""
+    """A missing key is empty. A whole number or a date is spelled alike in any type."""
     values = cells.plain(column).to_pylist()
     spelled = ("" if key is None or key != key else str(key).strip() for key in values)
-    return [key.removeprefix("./").removesuffix(".0") for key in spelled]
+    return [key.removeprefix("./").removesuffix(".0").removesuffix(" 00:00:00") for key in spelled]
+
+
+def _counts_rows(keys: list[str]) -> bool:
+    return any(keys == [str(first + at) for at in range(len(keys))] for first in (0, 1))
+
+
+def _stem(key: str) -> str:
+    return os.path.splitext(os.path.basename(key))[0] if is_picture_name(key) else key
 
 
 def is_unique(keys: list[str]) -> bool:
@@ -95,9 +106,8 @@ def check_order(
     where: str,
 ) -> None:
     """Raise if the keys of rows that are matched in order differ."""
-    differing = [key for key, other in zip(ours, theirs, strict=False) if key != other]
+    differing = [key for key, other in zip(map(_stem, ours), theirs, strict=False) if key != other]
     is_key = pair[0] in layout.ids and (is_named_as_id(pair[1]) or is_unnamed(pair[1]))
-    is_key |= bare_name(pair[0]) == bare_name(pair[1])
     if not differing or not (is_key or 2 * sum(key in every for key in differing) > len(differing)):
         return
     option = shlex.quote(pair[0] if pair[0] == pair[1] else "=".join(pair))
@@ -139,7 +149,7 @@ class Labelling:
 
     @cached_property
     def _witnesses(self) -> dict[tuple[str, str], tuple[list[str], set[str]]]:
-        keys = {pair: self._their_keys(pair[1]) for pair in self._join.witnesses}
+        keys = {pair: list(map(_stem, self._their_keys(pair[1]))) for pair in self._join.witnesses}
         return {pair: (theirs, set(theirs)) for pair, theirs in keys.items()}
 
     def check_count(self, name: str, rows: int) -> None:

@@ -199,3 +199,27 @@ def test_copies_among_held_out_rows_are_reported(options):
     result = shardscore.run((rows.repeat(10, 0), labels.repeat(10)), rows + 1, **options)
     assert result.report["duplicates"]["groups"] == 100
     assert "optimistic" in repr(result)
+
+
+def test_a_class_with_and_without_a_point_is_one_and_many_dense_codes_are_classes():
+    Path("joined.csv").write_text("label,guess\n1,1\n0,0\n1.0,1\n0.0,0\n")
+    assert evaluate("joined.csv", "guess").accuracy == 1
+    codes = np.random.default_rng(0).integers(1000, size=2500)
+    assert evaluate({"label": codes, "guess": codes}, "guess").accuracy == 1
+
+
+def test_a_true_key_comes_before_a_counter_and_other_shared_columns_are_no_keys():
+    labels = pd.DataFrame({"uid": KEYS, "label": LABELS, "source": "expert"})
+    labels.sample(frac=1, random_state=0).assign(id=range(40)).to_csv("keyed.csv", index=False)
+    labels.drop(columns="uid").to_csv("plain.csv", index=False)
+    rows = {"id": range(40), "uid": KEYS, "source": ["web"] * 40, "x": X}
+    for name in ("keyed.csv", "plain.csv"):
+        assert shardscore.run(TRAIN, rows, test_labels=name, k=1).accuracy == 1
+    with pytest.raises(InputError, match="join="):
+        scored("filename", "image_id", [f"{key}.jpg" for key in KEYS], KEYS)
+
+
+def test_one_array_cannot_be_both_rows_and_labels():
+    np.savez("a.npz", truth=np.arange(50) % 2)
+    with pytest.raises(InputError, match="both features and labels"):
+        shardscore.run("a.npz", train_labels="a.npz", folds=2)

@@ -116,11 +116,12 @@ def test_features_are_not_shared_between_types_that_a_model_can_tell_apart():
     assert found["distances"].to_pylist() == [[1.5]] * 4
 
 
-def test_a_model_cannot_end_the_command_with_success(cli):
+@pytest.mark.parametrize("where", [[], ["--workers", 1]])
+def test_a_model_cannot_end_the_command_with_success(cli, where):
     source = "import sys\ndef load():\n    return lambda x: sys.exit() if 7 in x else x"
     np.savez("rows.npz", x=np.vstack([ROWS, [7, 7]]), y=[*LABELS, 0])
     model = f"python:{python_model(source)}:load"
-    assert "sys.exit" in cli("run", "--test", "rows.npz", "--model-from", model, code=2).err
+    assert "sys.exit" in cli("run", "--test", "rows.npz", "--model-from", model, *where, code=2).err
 
 
 def test_a_model_that_changes_folder_moves_nothing_else(tmp_path):
@@ -208,3 +209,22 @@ def test_an_encoders_outputs_are_held_to_the_size_limit():
     encoder = python_model("def load():\n    return lambda x: np.where(x == 7, 1e200, x)")
     result = shardscore.run((ROWS, LABELS), [[7, 1], [1, 1]], encoder=f"python:{encoder}:load")
     assert result.rejected["reason"].to_pylist() == ["too large value in the encoder's output"]
+
+
+def test_a_column_of_dates_hides_no_drift():
+    def rows(spread):
+        return np.c_[np.random.default_rng(spread).normal(0, spread, (500, 3)), [20240101] * 500]
+
+    job = {"train": (rows(1) + 0.01, np.arange(500) % 2), "k": 1}
+    first = shardscore.run(**job, test=rows(1))
+    assert drift(first, **job, test=rows(3))["nearest_distance"]["tripped"]
+
+
+def test_an_edited_helper_is_imported_again_wherever_the_model_took_it_from():
+    helper = python_model("SIGN = 1")
+    source = f"def score(x):\n    import {helper}\n    return x * {helper}.SIGN\n"
+    model = python_model(source + "def load():\n    return score")
+    job = {"test": (ROWS, LABELS), "model_from": f"python:{model}:load", "classes": "0,1"}
+    assert shardscore.run(**job).accuracy == 1
+    Path(f"{helper}.py").write_text("SIGN = -1")
+    assert shardscore.run(**job).accuracy == 0

@@ -281,3 +281,27 @@ def test_a_predicted_class_that_nothing_foretold_is_a_doubt():
     rows[501] = 7
     with pytest.raises(InputError, match=r"predicts 7.*classes"):
         shardscore.run(test=rows, model_from=returning("x[:, 0]"))
+
+
+@pytest.fixture
+def numbered(frauds):
+    return frauds.replace({"fraud": 1, "ok": 0}).infer_objects()
+
+
+@pytest.mark.parametrize("column", ["prob_fold0", "model_0", "xgb_v2.0"])
+def test_a_digit_that_stands_in_a_name_by_chance_is_no_class(numbered, column):
+    table = numbered.rename(columns={"p_fraud": column})
+    assert evaluate(table, scores=column).report["roc_auc"] > 0.9
+
+
+def test_a_lone_score_that_ranks_the_wrong_way_round_is_a_doubt(numbered):
+    table = numbered.assign(sureness=100 * (numbered["p_fraud"] - 0.5).abs(), s=numbered["p_fraud"])
+    with pytest.raises(InputError, match=r"ROC-AUC.*confidence"):
+        evaluate(table, "guess", "sureness")
+    with pytest.raises(InputError, match="classes='0,1'"):
+        evaluate(table, scores="s", positive=0)
+
+
+def test_score_columns_may_start_with_their_class(frauds):
+    table = frauds.assign(ok_prob=1 - frauds["p_fraud"], fraud_prob=frauds["p_fraud"])
+    assert_ranks_fraud(evaluate(table, scores="ok_prob,fraud_prob").report, frauds)

@@ -118,7 +118,9 @@ def main() -> None:
         imports=["shardscore.workers.cluster.tasks"],
         worker_pool_start_method="spawn",
         worker_disable_prefetch=True,
-        worker_prefetch_multiplier=1,
+        # The line above holds a worker to one step. Under a limit on unacknowledged messages, one
+        # acknowledgement that was lost with the connection would stop it for ever.
+        worker_prefetch_multiplier=0,
         worker_proc_alive_timeout=120,
         worker_lost_wait=1,
         worker_enable_remote_control=False,

@@ -5,10 +5,13 @@ process was itself told to allow it, and NAME must be that module's own, not one
 """
 
 import importlib.util
+import math
 import os
 import sys
+import time
 from collections.abc import Collection, Iterator
 from contextlib import chdir, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -20,8 +23,16 @@ from shardscore.errors import InputError
 from shardscore.models.own.forms.base import LoadedModel, ModelInput, by_name, names_by_code
 from shardscore.models.own.reference import require_allowed, split_python
 
-_imported_by_folder: dict[str, set[str]] = {}
-"""The folder that the last model was imported from, and the modules that it took from there."""
+
+@dataclass
+class _LastLoad:
+    folder: str = ""
+    modules: set[str] = field(default_factory=set)
+    """Those that it took from the folder."""
+    time: float = math.inf
+
+
+_last = _LastLoad()
 
 
 class PythonModel(LoadedModel):
@@ -47,7 +58,13 @@ class PythonModel(LoadedModel):
         self.class_names = np.ravel(
             getattr(estimator, "classes_", names_by_code(id2label))
         ).tolist()
-        self.feature_names = list(getattr(estimator, "feature_names_in_", ()))
+        # As scikit-learn, XGBoost and LightGBM give them.
+        given = (
+            getattr(estimator, name, None)
+            for name in ("feature_names_in_", "feature_names", "feature_name")
+        )
+        names = next((names for names in given if names is not None), ())
+        self.feature_names = list(map(str, names() if callable(names) else names))
 
     @contextmanager
     def _in_own_folder(self) -> Iterator[None]:
@@ -66,27 +83,42 @@ class PythonModel(LoadedModel):
 
 @contextmanager
 def _importing_anew(module: str) -> Iterator[None]:
-    """Forget the module and what the last model took from its folder, since files get edited."""
-    stale = {module} - {"__main__"}
-    while _imported_by_folder:
-        folder, names = _imported_by_folder.popitem()
-        stale |= names
-        sys.path[:] = [path for path in sys.path if path is not folder]
-    for name in stale:
+    """Forget the module, what the last model took from its folder, and what was edited since."""
+    sys.path[:] = [path for path in sys.path if path is not _last.folder]
+    folder = os.getcwd()
+    before = _modules_in(folder)
+    edited = {name for name, file in before.items() if _time_of(file) > _last.time}
+    for name in ({module} | _last.modules | edited) - {"__main__"}:
         if _source_file(name).endswith(".py"):
             # Python would miss an edit that keeps a file's size, within the same second.
             with suppress(OSError):
                 os.unlink(importlib.util.cache_from_source(_source_file(name)))
             del sys.modules[name]
-    sys.path.insert(0, folder := os.getcwd())
+    sys.path.insert(0, folder)
     importlib.invalidate_caches()
-    before = set(sys.modules)
+    _last.folder, _last.time, known = folder, time.time(), set(sys.modules)
     try:
         yield
     finally:
-        new = (name for name in set(sys.modules) - before if not name.startswith("shardscore"))
-        beside = (n for n in new if _source_file(n).startswith(f"{folder}/{n.partition('.')[0]}"))
-        _imported_by_folder[folder] = set(beside)
+        _last.modules = _modules_in(folder).keys() - known
+
+
+def _modules_in(folder: str) -> dict[str, str]:
+    """The user's own, with their files."""
+    files = {name: _source_file(name) for name in list(sys.modules)}
+    inside = {name: file for name, file in files.items() if file.startswith(f"{folder}/")}
+    libraries = sys.prefix, sys.base_prefix
+    return {
+        name: file
+        for name, file in inside.items()
+        if not (file.startswith(libraries) or "-packages/" in file or name.startswith("shardscore"))
+    }
+
+
+def _time_of(file: str) -> float:
+    with suppress(OSError):
+        return os.path.getmtime(file)
+    return 0.0
 
 
 def _source_file(module: str) -> str:

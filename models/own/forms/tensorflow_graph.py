@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -105,7 +105,8 @@ def _named(tensors: list[Any]) -> dict[str, Any]:
 
 def _rescales(layer: Any, rescaling: type) -> bool:
     inner = getattr(layer, "layers", ())
-    return isinstance(layer, rescaling) or any(_rescales(one, rescaling) for one in inner)
+    divides = isinstance(layer, rescaling) and np.max(np.abs(cast(Any, layer).scale)) < 0.1
+    return divides or any(_rescales(one, rescaling) for one in inner)
 
 
 class SavedModel(TensorFlowGraph):
