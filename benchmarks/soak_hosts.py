@@ -48,7 +48,7 @@ def namespace(role: str) -> Iterator[str]:
         ip(f"netns delete {name}")
 
 
-class Host:
+class StepContext:
     def __init__(self, number: int, name: str, cluster: Cluster) -> None:
         self.name, self.cluster, self.cache = name, cluster, cluster.folder / f"cache-{number}"
         self._addresses = {}
@@ -81,7 +81,7 @@ class Host:
 class Soak:
     """Each fault is a method. The first host also submits each job, and waits for it."""
 
-    def __init__(self, hosts: list[Host], servers: list[Cluster], seed: int) -> None:
+    def __init__(self, hosts: list[StepContext], servers: list[Cluster], seed: int) -> None:
         self.hosts, self.cluster, self.random = hosts, servers[0], random.Random(seed)
         self.store = open_store(self.cluster.store)
         self.primary, self.replica = (
@@ -89,7 +89,7 @@ class Soak:
         )
         self.replica.replicaof("127.0.0.1", self.cluster.port)
 
-    def _partition(self, hosts: list[Host], servers: list[str], seconds: float) -> None:
+    def _partition(self, hosts: list[StepContext], servers: list[str], seconds: float) -> None:
         with ExitStack() as partitions:
             for host in hosts:
                 for server in servers:
@@ -174,7 +174,7 @@ def main(seed: int, faults: list[str]) -> None:
         cluster = servers[0]
         cluster.url = cluster.url.replace("127.0.0.1", SERVERS["redis"])
         cluster.store = "s3://bucket/scores"
-        soak = Soak([Host(n, name, cluster) for n, name in enumerate(names)], servers, seed)
+        soak = Soak([StepContext(n, name, cluster) for n, name in enumerate(names)], servers, seed)
         print_row("fault", "shards written before it", "scored", "s from its end to the report")
         for fault in soak.random.sample(faults, len(faults)):
             soak.run(fault)

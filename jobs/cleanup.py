@@ -61,10 +61,13 @@ def needed_baselines(store: Store, jobs: Collection[str]) -> set[str]:
 
 def collect(store: Store, older_than_seconds: float, keep: set[str], *, dry_run: bool) -> Removed:
     """Remove what was last written before the given age, except the jobs in `keep`."""
-    removed, now, names = Removed(), time.time(), job_ids(store)
+    removed = Removed()
+    now = time.time()
+    names = job_ids(store)
     keep = keep | needed_baselines(store, names)
     for job in (Job(store, name) for name in names if name not in keep):
-        files, submitted = store.files(job.folder), job.is_submitted()
+        files = store.files(job.folder)
+        submitted = job.is_submitted()
         times = [written for _, _, written in files] or [submitted_at(job.id).timestamp()]
         age = max(0, now - max(times))
         silent = not submitted and age > _SILENT_SECONDS
@@ -100,7 +103,8 @@ def _delete_unless_pinned(store: Store, paths: list[str], settled: set[str]) -> 
         raise StoreError(f"Another gc is at work in {store.location}. Try again in a minute.")
     try:
         jobs = (Job(store, name) for name in job_ids(store) if name not in settled)
-        used, deleted = {path for job in jobs for path in job.pins()}, []
+        used = {path for job in jobs for path in job.pins()}
+        deleted = []
         for path in paths:
             if path not in used and time.time() < deadline:
                 store.delete(path)

@@ -62,7 +62,7 @@ class ModelCache:
 
 
 @dataclass(frozen=True)
-class Host:
+class StepContext:
     resources: Resources
     allowed_python: frozenset[str] = frozenset()
     """The modules that the process's own caller lets it import."""

@@ -23,7 +23,8 @@ from shardscore.errors import StoreError
 from shardscore.storage.folder import FolderStore
 from shardscore.storage.store import Store
 
-GC_LOCK, GC_LOCK_SECONDS = "gc.lock", 60
+GC_LOCK = "gc.lock"
+GC_LOCK_SECONDS = 60
 _REFRESH_SECONDS = 10
 _STALE_SECONDS = 180  # Room for an outage of the store, and for clocks that differ.
 
@@ -53,7 +54,8 @@ def holding(store: Store, folder: str) -> Iterator[str]:
     """Hold the job in a folder, and yield the hold's name."""
     marks = _mark(_machine()), _mark(_process_namespace()), os.getpid(), secrets.token_hex(4)
     name = "-".join(map(str, marks))
-    path, released = f"{folder}/holds/{name}", threading.Event()
+    path = f"{folder}/holds/{name}"
+    released = threading.Event()
 
     def refresh() -> None:
         while not released.wait(_REFRESH_SECONDS):

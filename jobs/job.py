@@ -29,7 +29,7 @@ from shardscore.jobs.holds import GC_LOCK_SECONDS, Owner, gc_is_running, holding
 from shardscore.jobs.plan import (
     REDUCE,
     Action,
-    InputAccount,
+    InputSummary,
     Model,
     Outcome,
     Plan,
@@ -41,7 +41,9 @@ from shardscore.jobs.spec import JobSpec
 from shardscore.storage.records import encode_record, read_record, read_sealed, write_record
 from shardscore.storage.store import Store
 
-REPORT, PREDICTIONS, REJECTED = "report.json", "predictions.parquet", "rejected.parquet"
+REPORT = "report.json"
+PREDICTIONS = "predictions.parquet"
+REJECTED = "rejected.parquet"
 NEIGHBOURS = "neighbours.parquet"
 JOB_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
 
@@ -61,9 +63,11 @@ def job_ids(store: Store, folder: str = "jobs") -> list[str]:
 
 class Job:
     def __init__(self, store: Store, job_id: str) -> None:
-        self.store, self.id, self.folder = store, job_id, f"jobs/{job_id}"
+        self.store = store
+        self.id = job_id
+        self.folder = f"jobs/{job_id}"
         self.manifest_path = self.path("manifest.json")
-        self._account: InputAccount | None = None
+        self._input_summary: InputSummary | None = None
 
     @classmethod
     def find(cls, store: Store, name: str, option: str | None = None) -> "Job":
@@ -103,7 +107,7 @@ class Job:
     def shard_path(self, index: int) -> str:
         return self.path(f"shards/{self.plan.attempt}-{index:06}.parquet")
 
-    def product(self, step: Step) -> str:
+    def output_path(self, step: Step) -> str:
         """The file whose existence shows that a step is done."""
         match step.action:
             case Action.ENCODE:
@@ -139,7 +143,7 @@ class Job:
         """What its shards are scored with. There is none until any `prepare` step is done."""
         if not self.plan.needs_preparing:
             return self.plan.setup
-        path = self.product(Step(Action.PREPARE))
+        path = self.output_path(Step(Action.PREPARE))
         if setup := read_record(self.store, path, Setup, upgrade.setup):
             return setup
         raise self.store.damaged(path, "missing")
@@ -152,17 +156,17 @@ class Job:
     def model(self) -> Model:
         return self.setup.model
 
-    def account(self) -> InputAccount | None:
+    def input_summary(self) -> InputSummary | None:
         """None while the input is still being read."""
-        if self._account is None:
-            found = self.plan.account or read_record(
-                self.store, self.work_path("input.json"), InputAccount
+        if self._input_summary is None:
+            found = self.plan.input_summary or read_record(
+                self.store, self.work_path("input.json"), InputSummary
             )
-            self._account = None if found is None or found.abandoned else found
-        return self._account
+            self._input_summary = None if found is None or found.abandoned else found
+        return self._input_summary
 
     def input_is_read(self) -> bool:
-        return self.is_submitted() and self.account() is not None
+        return self.is_submitted() and self.input_summary() is not None
 
     # Who works on it, and what they need kept
 
@@ -228,7 +232,7 @@ class Job:
         return self._numbers_in(self.path("shards"), f"{self.plan.attempt}-")
 
     def has(self, step: Step) -> bool:
-        return self.store.exists(self.product(step))
+        return self.store.exists(self.output_path(step))
 
     def has_ended(self) -> bool:
         return self.has(REDUCE)
@@ -248,15 +252,20 @@ class Job:
             return []
         if steps := self.steps_before_scoring():
             return steps
-        account, done = self.account(), self.done_shards()
-        ready = range(account.shards) if account else sorted(self.stored_shards())
+        input_summary = self.input_summary()
+        done = self.done_shards()
+        ready = range(input_summary.shards) if input_summary else sorted(self.stored_shards())
         steps = [Step(Action.SCORE, at) for at in ready if at not in done]
-        return steps or ([REDUCE] if account else [])
+        return steps or ([REDUCE] if input_summary else [])
 
     def shard_count(self) -> int:
         """All the shards, or those so far while the input is being read."""
-        account = self.account()
-        return account.shards if account else len(self.stored_shards() | self.done_shards())
+        input_summary = self.input_summary()
+        return (
+            input_summary.shards
+            if input_summary
+            else len(self.stored_shards() | self.done_shards())
+        )
 
     def progress(self) -> tuple[str, int, int]:
         """What a `Progress` function is told."""
@@ -267,17 +276,17 @@ class Job:
 
     def finish(self, outcome: Outcome) -> bool:
         """End the job, unless it has ended already."""
-        return write_record(self.store, self.product(REDUCE), outcome)
+        return write_record(self.store, self.output_path(REDUCE), outcome)
 
     def outcome(self) -> Outcome | None:
         try:
             return read_record(
-                self.store, self.product(REDUCE), Outcome, partial(upgrade.outcome, self)
+                self.store, self.output_path(REDUCE), Outcome, partial(upgrade.outcome, self)
             )
         except DamagedFileError as error:
             return Outcome("failed", str(error))
 
-    def ending(self) -> Outcome | None:
+    def outcome_or_dead_owner(self) -> Outcome | None:
         """The outcome, or a failure if the one process that could go on with the job is gone."""
         if outcome := self.outcome():
             return outcome
@@ -296,7 +305,7 @@ class Job:
         """A schedule's job does not, since another process takes over its submit."""
         if owner.runs_it:
             return True
-        return self.is_submitted() and not self.plan.workspace and self.account() is None
+        return self.is_submitted() and not self.plan.workspace and self.input_summary() is None
 
     def reopen(self) -> None:
         """Let a stopped job go on. Finished shards are kept."""
@@ -325,7 +334,8 @@ class Job:
 
     def output(self, name: str) -> os.PathLike[str]:
         """The local path of an output, once it has passed its check."""
-        expected, path = self.require_outputs().checksums[name], self.path(name)
+        expected = self.require_outputs().checksums[name]
+        path = self.path(name)
         try:
             return self.store.local_file(path, lambda copy: checksum(copy) == expected)
         except (FileNotFoundError, DamagedFileError):

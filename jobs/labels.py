@@ -138,7 +138,8 @@ def check_classes(rows_of_class: dict[Label, int], name: str) -> list[Doubt]:
     classes = in_order(label for label in rows_of_class if not is_missing(label_text(label)))
     values = [value for value in map(numeric_value, classes) if value is not None]
     sizes = [rows_of_class[label] for label in classes]
-    count, rows = len(classes), sum(sizes)
+    count = len(classes)
+    rows = sum(sizes)
     if len(values) < count:
         return []
     if any(value != value.to_integral() for value in values):
@@ -150,7 +151,8 @@ def check_classes(rows_of_class: dict[Label, int], name: str) -> list[Doubt]:
     # Class codes fill their range and recur. Measurements leave gaps, and thin out to values that
     # occur only once: many of them in a small table, and those in the tails in a large one.
     span = float(values[-1] - values[0] + 1)
-    filled, singles = count / span, sizes.count(1) / count
+    filled = count / span
+    singles = sizes.count(1) / count
     has_tails = count > 200 and singles > 0.05 and filled < 0.88 * -math.expm1(-rows / span)
     scattered = has_tails or (filled < 0.75 and singles > 1 / 3)
     if not (scattered or (filled < 1 and count > rows / 2)):

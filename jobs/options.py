@@ -108,10 +108,12 @@ def clean_options(given: Mapping[str, Any]) -> Options:
                 f"{flag(name)} is not UTF-8 ({value!a}), so no report can hold it. Rename it."
             ) from None
         except msgspec.ValidationError as error:
-            rule, value = str(error).partition(" - at ")[0].replace("`", ""), _SHORT.repr(value)
+            rule = str(error).partition(" - at ")[0].replace("`", "")
+            value = _SHORT.repr(value)
             about = _FIELDS[name].type.__metadata__[-1].description.partition(" [")[0]
             if rule.startswith("Invalid enum") and name != "folds":
-                rule, about = "Choose from", ", ".join(choices(_FIELDS[name].type))
+                rule = "Choose from"
+                about = ", ".join(choices(_FIELDS[name].type))
                 raise InputError(f"{flag(name)} cannot be {value}. {rule} {about}.") from None
             raise InputError(f"{flag(name)} cannot be {value}. {rule}. {about}") from None
     return options

@@ -43,7 +43,8 @@ class Outputs:
     """Turns results, which hold class indexes, into the tables that users get."""
 
     def __init__(self, job: Job, facts: TestFacts) -> None:
-        self._job, self._facts = job, facts
+        self._job = job
+        self._facts = facts
         self._classes = label_column(job.model.classes)
         self._variants = variant_columns(job.spec)
         self._ids = pa.ipc.read_schema(pa.py_buffer(facts.id_schema))
@@ -59,7 +60,8 @@ class Outputs:
         return columns
 
     def scored(self, result: pa.Table, notes: ShardNotes) -> pa.Table:
-        columns, present = self.identity(result), self._facts.columns
+        columns = self.identity(result)
+        present = self._facts.columns
         if prediction_column(0) in present:
             columns |= self._predictions(result, notes)
         for name in LIST_COLUMNS:
@@ -82,7 +84,8 @@ class Outputs:
         return table
 
     def _predictions(self, result: pa.Table, notes: ShardNotes) -> dict[str, pa.Array]:
-        columns, label_type = {}, self._facts.label_type
+        columns = {}
+        label_type = self._facts.label_type
         unlabelled = to_numpy(result["label"]) < 0
         if label_type is not None:
             labels = label_column(Labels(label_type, notes.labels.values if notes.labels else []))
@@ -109,13 +112,15 @@ def _null_where(mask: Array, column: pa.ChunkedArray) -> pa.Array:
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    held, size = [], 0
+    held = []
+    size = 0
     for table in tables:
         held.append(table)
         size += table.nbytes + 4096
         if size >= _GROUP_BYTES:
             yield pa.concat_tables(held)
-            held, size = [], 0
+            held = []
+            size = 0
     if held:
         yield pa.concat_tables(held)
 
@@ -138,6 +143,7 @@ def write_parquet(tables: Iterable[pa.Table], file: BinaryIO) -> None:
     }
     with pq.ParquetWriter(file, first.schema, **options) as writer:
         # One group is encoded while the next is gathered.
-        groups, first = chain([first], groups), None
+        groups = chain([first], groups)
+        first = None
         for _ in map_ahead(writer.write_table, groups, 1):
             pass

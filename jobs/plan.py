@@ -89,7 +89,7 @@ class Setup(msgspec.Struct, frozen=True):
     """What the `prepare` step adds to the report."""
 
 
-class InputAccount(msgspec.Struct, frozen=True, kw_only=True):
+class InputSummary(msgspec.Struct, frozen=True, kw_only=True):
     """What is known once the whole test set has been read."""
 
     rows: int
@@ -127,7 +127,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     result_format: str = "arrow"
     workspace: str = ""
     """For a submit that may be retried: the folder, in the job's, of this attempt's work."""
-    account: InputAccount | None = None
+    input_summary: InputSummary | None = msgspec.field(default=None, name="account")
     """Set if the whole input had been read by the time of writing."""
 
 
@@ -189,7 +189,8 @@ class Step(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Step":
-        action, shard = text.rstrip("-0123456789"), text.rpartition("-")[2]
+        action = text.rstrip("-0123456789")
+        shard = text.rpartition("-")[2]
         return cls(Action(action or Action.SCORE), 0 if shard == action else int(shard))
 
     @property

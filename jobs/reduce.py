@@ -57,9 +57,12 @@ def reduce(job: Job) -> None:
 
 
 def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
-    totals, finder = Totals(started=time.time()), FactFinder(job.setup)
-    results, outputs = Results(job, expected), Outputs(job, expected)
-    no_rows, rejecting = list[pa.Table](), list[int]()
+    totals = Totals(started=time.time())
+    finder = FactFinder(job.setup)
+    results = Results(job, expected)
+    outputs = Outputs(job, expected)
+    no_rows = list[pa.Table]()
+    rejecting = list[int]()
 
     def scored_rows() -> Iterator[pa.Table]:
         for index, result in enumerate(_as_they_come(job)):
@@ -76,7 +79,8 @@ def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
         if finder.facts().positive != expected.positive:
             raise _WrongGuessError
 
-    main, store = kind_of(job.spec).output, job.store
+    main = kind_of(job.spec).output
+    store = job.store
     store.create(job.path(main), lambda file: write_parquet(scored_rows(), file))
     rejects = (outputs.rejected(split_rejected(read_result(job, at).table)[1]) for at in rejecting)
     store.create(job.path(REJECTED), lambda f: write_parquet(rejects if rejecting else no_rows, f))
@@ -106,7 +110,8 @@ def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
 def _as_they_come(job: Job) -> Iterator[ShardResult]:
     """A large fleet starts the reducer before the last shards are done, so it waits for them."""
     for index in range(job.shard_count()):
-        deadline, step = time.monotonic() + _PATIENCE_SECONDS, Step(Action.SCORE, index)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        step = Step(Action.SCORE, index)
         try:
             yield read_result(job, index)
         except LostResultError:
@@ -119,8 +124,10 @@ def _as_they_come(job: Job) -> Iterator[ShardResult]:
 
 def _check(job: Job, finder: FactFinder, counts: Counts) -> None:
     """What only the whole test set can show to be wrong."""
-    account, scored, rejected = job.account(), counts.totals["scored"], sum(counts.reasons.values())
-    if account is None or scored + rejected != account.rows:
+    input_summary = job.input_summary()
+    scored = counts.totals["scored"]
+    rejected = sum(counts.reasons.values())
+    if input_summary is None or scored + rejected != input_summary.rows:
         raise DamagedFileError(
             f"The results of job {job.id}, {scored:,} rows scored and {rejected:,} rejected, do "
             "not add up to its input."
@@ -132,7 +139,8 @@ def _check(job: Job, finder: FactFinder, counts: Counts) -> None:
 
 
 def _too_many_rejected(job: Job, counts: Counts) -> str | None:
-    rejected, limit = sum(counts.reasons.values()), job.spec.max_rejected
+    rejected = sum(counts.reasons.values())
+    limit = job.spec.max_rejected
     total = counts.totals["scored"] + rejected
     if rejected <= (limit if isinstance(limit, int) else limit * total):
         return None

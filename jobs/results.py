@@ -32,7 +32,7 @@ from shardscore.jobs.plan import Action, Setup, ShardNotes, Step, TestFacts, Val
 from shardscore.jobs.samples import Samples
 from shardscore.jobs.shard import id_schema
 from shardscore.storage.columns import single_chunk, texts, to_numpy
-from shardscore.storage.readers.source import ask
+from shardscore.storage.readers.source import raise_if_ambiguous
 from shardscore.storage.records import read_sealed
 from shardscore.storage.schema import Label
 from shardscore.storage.shards import read_table, write_table
@@ -97,7 +97,7 @@ def prediction_column(variant: int) -> str:
 
 
 def result_path(job: Job, index: int) -> str:
-    return job.product(Step(Action.SCORE, index))
+    return job.output_path(Step(Action.SCORE, index))
 
 
 def write_result(job: Job, index: int, result: ShardResult) -> None:
@@ -146,7 +146,9 @@ def positive_scores(table: pa.Table, facts: TestFacts) -> Array | None:
 
 class FactFinder:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._labelled, self._matched = setup, False, False
+        self._setup = setup
+        self._labelled = False
+        self._matched = False
         self._label_types: set[tuple[str, bool]] = set()
         self._has_large_integers = False
         self._unseen: dict[tuple[Label, type], Label] = {}
@@ -161,8 +163,10 @@ class FactFinder:
         self._add(notes, matcher_for(self._setup.model.classes).match(notes.labels)[1])
 
     def add_result(self, result: ShardResult) -> bool:
-        """Return whether it showed a label, a type or a lack that those before it did not."""
-        summary, names, before = result.summary, result.table.column_names, self._variety()
+        """Return whether the outputs' schema or the unseen labels changed."""
+        summary = result.summary
+        names = result.table.column_names
+        before = self._variety()
         self._add(summary.notes, summary.unseen)
         self._columns = [n for n in self._columns or names if n in names and n != "reason"]
         for true, predicted in product((0, 1), (0, 1)) if self._is_binary else ():
@@ -185,7 +189,8 @@ class FactFinder:
         self._id_schemas.add(notes.id_schema)
         if notes.labels is None:
             return
-        self._labelled, values = True, notes.labels.values
+        self._labelled = True
+        values = notes.labels.values
         if values:
             self._label_types.add((notes.labels.type, notes.untyped_labels))
         if "int64" in notes.labels.type:
@@ -196,9 +201,10 @@ class FactFinder:
 
     def check_labels(self) -> None:
         """Ask, if there are labels and not one of them matches a class."""
-        spec, classes = self._setup.spec, self._setup.model.classes.values
+        spec = self._setup.spec
+        classes = self._setup.model.classes.values
         if self._unseen and classes and not self._matched and "unseen-labels" not in spec.accept:
-            ask([unseen_labels_doubt(in_order(self._unseen.values()), classes)])
+            raise_if_ambiguous([unseen_labels_doubt(in_order(self._unseen.values()), classes)])
 
     def facts(self) -> TestFacts:
         id_types = defaultdict(set)
@@ -221,7 +227,8 @@ class Results:
     """All of a job's results, in input order, with the classes numbered alike in each."""
 
     def __init__(self, job: Job, facts: TestFacts | None = None) -> None:
-        self.job, self._facts = job, facts
+        self.job = job
+        self._facts = facts
 
     def __iter__(self) -> Iterator[ShardResult]:
         return (read_result(self.job, index) for index in range(self.job.shard_count()))
@@ -248,7 +255,8 @@ class Results:
 
     def renumbering(self, summary: Summary) -> dict[int, int]:
         """From a shard's numbers for its unseen labels to their places in `classes`."""
-        known, label_type = len(self.job.model.classes.values), str(self.facts.label_type)
+        known = len(self.job.model.classes.values)
+        label_type = str(self.facts.label_type)
         return {
             known + at: self._unseen_places[as_type(label, label_type)]
             for at, label in enumerate(summary.unseen)

@@ -53,7 +53,8 @@ def take_samples(
     features: Array, row_numbers: Array, shape: tuple[int, ...], mistakes: list[int], *, first: bool
 ) -> Samples:
     """The first shard gives enough rows for a whole page, and each later one a few."""
-    count, most = len(features), POINTS if shape == (2,) else PICTURES
+    count = len(features)
+    most = POINTS if shape == (2,) else PICTURES
     wanted = min(count, most if first else min(most, 1 + count // 32))
     spread = np.arange(wanted) * count // wanted
     places = np.concatenate([spread, np.searchsorted(row_numbers, mistakes)]).astype(np.intp)
@@ -68,7 +69,8 @@ def value_range(features: Array, most_values: int) -> ValueRange | None:
         return None
     rows = min(1024, max(4, most_values // features.shape[1]))
     some = features[:: max(1, len(features) // rows)]
-    lows, highs = some.min(axis=1).astype(float), some.max(axis=1).astype(float)
+    lows = some.min(axis=1).astype(float)
+    highs = some.max(axis=1).astype(float)
     peaks = np.sort(np.maximum(-lows, highs))
     return ValueRange(float(lows.min()), float(highs.max()), float(peaks[len(peaks) // 2]))
 
@@ -77,7 +79,8 @@ def widest_range(ranges: Iterable[ValueRange | None]) -> ValueRange | None:
     if not (known := list(filter(None, ranges))):
         return None
     peaks = sorted(one.typical_peak for one in known)
-    low, high = min(one.low for one in known), max(one.high for one in known)
+    low = min(one.low for one in known)
+    high = max(one.high for one in known)
     return ValueRange(low, high, peaks[len(peaks) // 2])
 
 

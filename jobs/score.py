@@ -41,7 +41,8 @@ def score_shard(
     job: Job, index: int, shard: Shard, predictor: Predictor, resources: Resources, by: Worker
 ) -> Counts:
     """Store the shard's result, and return its counts."""
-    started, (features, table, notes) = time.time(), shard
+    started = time.time()
+    (features, table, notes) = shard
     class_of_label, unseen = matcher_for(job.model.classes).match(notes.labels)
     truth = classes_of_rows(table, class_of_label)
     reasons = _reasons(table)
@@ -133,7 +134,8 @@ def describe_rows(
     job: Job, index: int, shard: Shard, mistakes: list[int], prints: Array | None = None
 ) -> RowsSeen:
     """`mistakes` are the rows to keep pictures of, and `prints` any ready fingerprints."""
-    features, row_numbers = shard.features, to_numpy(shard.table["row"])
+    features = shard.features
+    row_numbers = to_numpy(shard.table["row"])
     if prints is None:
         prints = _row_prints(features)
     classes = job.model.classes
@@ -145,7 +147,8 @@ def describe_rows(
     weights = (row_numbers.view(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     weights ^= weights >> np.uint64(32)
     weights |= np.uint64(1)
-    shape, samples = drawable_shape(job.plan.test_layout, job.plan.setup.model.layout), None
+    shape = drawable_shape(job.plan.test_layout, job.plan.setup.model.layout)
+    samples = None
     if shape and math.prod(shape) == features.shape[1]:
         samples = take_samples(features, row_numbers, shape, mistakes, first=index == 0)
     return RowsSeen(

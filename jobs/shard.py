@@ -66,7 +66,8 @@ def slice_column(index: int) -> str:
 
 
 def make_shard(pieces: Sequence[Piece], layout: Layout, classes: list[Label]) -> Shard:
-    book, id_types = LabelBook(pieces[0].batch.origin, classes), defaultdict(set)
+    book = LabelBook(pieces[0].batch.origin, classes)
+    id_types = defaultdict(set)
     columns: dict[str, list[pa.Array]] = defaultdict(list)
     for piece in pieces:
         batch = piece.batch

@@ -227,7 +227,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return {key: value for key, _, value in (tag.partition("=") for tag in self.tag)}
 
     @property
-    def scores_itself(self) -> bool:
+    def has_no_test_set(self) -> bool:
         """Whether the training rows are scored, each without its own fold."""
         return self.test is None
 
@@ -262,7 +262,7 @@ def check_spec(spec: JobSpec) -> None:
             "--folds predicts the training rows themselves. Drop --test, or add --tune to choose "
             "settings by folds and then score the test set."
         )
-    if spec.test_labels and spec.scores_itself:
+    if spec.test_labels and spec.has_no_test_set:
         raise InputError("--test-labels needs --test. The training set's go in --train-labels.")
     for name in ("k", "weights", "c", "top_n", "metrics", "scalings"):
         if not 0 < len(getattr(spec, name)) <= 256:

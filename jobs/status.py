@@ -33,7 +33,7 @@ def status_of(job: Job) -> dict[str, Any]:
         if job.is_submitted():  # A schedule's job has no plan while its submit is being retried.
             status |= _plan_and_progress(job, status["state"])
         if status["state"] in ("queued", "running"):
-            status |= _ending(job.ending())
+            status |= _ending(job.outcome_or_dead_owner())
     except DamagedFileError as error:
         status |= {"state": "failed", "error": str(error)}
     except NewerFormatError as error:
@@ -47,7 +47,9 @@ def _ending(outcome: Outcome | None) -> dict[str, Any]:
 
 
 def _plan_and_progress(job: Job, state: str) -> dict[str, Any]:
-    spec, account, total = job.plan.setup.spec, job.account(), job.shard_count()
+    spec = job.plan.setup.spec
+    input_summary = job.input_summary()
+    total = job.shard_count()
     done = total if state == "succeeded" else len(job.done_shards())
     return {
         "state": "running" if state == "queued" and done else state,
@@ -55,7 +57,7 @@ def _plan_and_progress(job: Job, state: str) -> dict[str, Any]:
         "name": spec.name,
         "tags": spec.tags,
         "model": spec.model,
-        "rows": account and account.rows,
+        "rows": input_summary and input_summary.rows,
     }
 
 
@@ -70,5 +72,5 @@ def seconds_left(job: Job) -> float | None:
 
 def seconds_to_reduce(job: Job) -> float:
     """Roughly. A fleet that is this near the end of scoring gains by starting the reducer now."""
-    account = job.account()
-    return account.shards * 1e-3 + account.rows * 2e-7 if account else 0.0
+    input_summary = job.input_summary()
+    return input_summary.shards * 1e-3 + input_summary.rows * 2e-7 if input_summary else 0.0

@@ -22,7 +22,8 @@ def load_folds(job: Job, model: Model) -> tuple[Array, Array]:
     """The fold of each row of the training input, and of each row of the stored training set."""
     assert model.folds
     assert model.training
-    folds, positions = map_array(job.store, model.folds), model.training.positions
+    folds = map_array(job.store, model.folds)
+    positions = model.training.positions
     return folds, folds[map_array(job.store, positions)] if positions else folds
 
 

@@ -21,12 +21,15 @@ Fields = dict[str, Any]
 
 def plan(fields: Fields) -> Fields:
     fields = fields if "setup" in fields else _plan_of_format_1(fields)
+    if request := fields.get("test_request"):
+        request["layout_to_match"] = request.pop("like")
     return fields | {"setup": setup(fields["setup"])}
 
 
 def setup(fields: Fields) -> Fields:
     """How a model's or a file's scores are read stood among the model's details."""
-    model, kind = fields["model"], fields["spec"]["model"]
+    model = fields["model"]
+    kind = fields["spec"]["model"]
     details = model.get("details", {})
     if "class_names" in details:
         hints = {"classes": details["class_names"], "labels": {"type": "int64", "values": []}}
@@ -47,7 +50,8 @@ def setup(fields: Fields) -> Fields:
 
 def _plan_of_format_1(manifest: Fields) -> Fields:
     """One manifest held both the plan and the account of the input."""
-    model, test = dict(manifest["model"]), manifest["test"]
+    model = dict(manifest["model"])
+    test = manifest["test"]
     if weights := model.pop("weights_path"):
         model["fitted" if model["training"] else "files"] = [weights]
     spec = dict(manifest["spec"])

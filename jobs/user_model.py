@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.labels import LabelBook, in_order
@@ -63,16 +63,18 @@ class _InProcess:
 class OwnModel:
     """Its methods fill in `record`, which the job then stores."""
 
-    def __init__(self, job: Job, record: OwnRecord, host: Host) -> None:
-        self.job, self.record, self._host = job, record, host
+    def __init__(self, job: Job, record: OwnRecord, context: StepContext) -> None:
+        self.job = job
+        self.record = record
+        self._context = context
         size = 2 * record.files.shape[0] if record.files else 0
-        on_gpu = host.resources.device == "gpu"
-        self._process = host.cached(
+        on_gpu = context.resources.device == "gpu"
+        self._process = context.cached(
             job, record.identity, _InProcess, host_bytes=size, device_bytes=size if on_gpu else 0
         )
 
     @classmethod
-    def store(cls, job: Job, reference: str, host: Host) -> "OwnModel":
+    def store(cls, job: Job, reference: str, context: StepContext) -> "OwnModel":
         """Copy a model into the store. Load it too if this process may, to find its size."""
         if (form := form_of(reference)) is None:
             raise InputError(
@@ -81,7 +83,7 @@ class OwnModel:
             )
         files = None if form == "python" else store_files(job, form, Path(reference))
         own = cls(
-            job, OwnRecord(name=reference, form=form, files=files, keys_by_type=not files), host
+            job, OwnRecord(name=reference, form=form, files=files, keys_by_type=not files), context
         )
         if own.may_load:
             own.record = replace(own.record, image_size=picture_size(own.loaded()))
@@ -89,27 +91,30 @@ class OwnModel:
 
     @property
     def may_load(self) -> bool:
-        return is_allowed(self.record.name, self._host.allowed_python)
+        return is_allowed(self.record.name, self._context.allowed_python)
 
     def loaded(self) -> LoadedModel:
-        require_allowed(self.record.name, self._host.allowed_python)
+        require_allowed(self.record.name, self._context.allowed_python)
         with self._process.lock:
-            if self.record.form == "python" and self._host.is_new(self.job):
+            if self.record.form == "python" and self._context.is_new(self.job):
                 # The module, or the files that it reads, may have changed.
-                self._process.model, self._process.trials = None, []
+                self._process.model = None
+                self._process.trials = []
                 self._process.for_jobs.clear()
             self._process.model = self._process.model or self._load()
             return self._process.model
 
     def _load(self) -> LoadedModel:
-        record, resources, allowed = self.record, self._host.resources, self._host.allowed_python
+        record = self.record
+        resources = self._context.resources
+        allowed = self._context.allowed_python
         if record.form == "python":
             return load_model("python", record.name, record.name, resources, allowed)
         assert record.files
         with unpacked(self.job, record.form, record.files) as path:
             return load_model(record.form, str(path), record.name, resources, allowed)
 
-    def kept(self, name: str, make: Callable[[], Kept]) -> Kept:
+    def cached_for_job(self, name: str, make: Callable[[], Kept]) -> Kept:
         """What `make` returns, kept for this job's later steps."""
         with self._process.lock:
             if (key := (self.job.id, self.job.plan.attempt, name)) not in self._process.for_jobs:
@@ -166,7 +171,8 @@ class OwnModel:
 
     def run_trial(self, *, classifies: bool) -> Array:
         """Return the model's outputs for the rows that it could score."""
-        record, resources = self.record, self._host.resources
+        record = self.record
+        resources = self._context.resources
         assert record.setup
         trial, outputs = try_model(
             self.loaded(),
@@ -183,16 +189,18 @@ class OwnModel:
     def is_as_tried(self) -> bool:
         """Whether what this process has loaded is the model that passed the record's trial."""
         with self._process.lock:
-            model, trial = self.loaded(), self.record.trial
+            model = self.loaded()
+            trial = self.record.trial
             assert trial
             if trial not in self._process.trials:
-                if not is_same_model(model, trial, self.sample(), self._host.resources):
+                if not is_same_model(model, trial, self.sample(), self._context.resources):
                     return False
                 self._process.trials.append(trial)
             return True
 
     def require_as_tried(self) -> None:
-        model, trial = self.loaded(), self.record.trial
+        model = self.loaded()
+        trial = self.record.trial
         assert trial
         if not self.is_as_tried():
             versions = f" from version {trial.version} to {model.version}"
@@ -205,20 +213,23 @@ class OwnModel:
 
     def tried(self) -> TriedModel:
         """The model, ready for the job's rows, unless it has changed."""
-        model, trial = self.loaded(), self.record.trial
+        model = self.loaded()
+        trial = self.record.trial
         assert trial
 
         def make() -> TriedModel:
             self.require_as_tried()
             good_row = self.sample()[[trial.good_row]]
-            return TriedModel(model, self.record.name, trial, good_row, self._host.resources)
+            return TriedModel(model, self.record.name, trial, good_row, self._context.resources)
 
-        return self.kept("tried", make)
+        return self.cached_for_job("tried", make)
 
 
 def _sample(source: Source) -> tuple[Array, Labels]:
     """Usable rows from all over the first batch, since neighbouring rows are often alike."""
-    parts, wanted, reason = [], trial_rows(source.layout.width), "it is empty"
+    parts = []
+    wanted = trial_rows(source.layout.width)
+    reason = "it is empty"
     book = LabelBook(source.name, classes=[0])
     for batch in source.batches():
         if batch.labels is not None:

@@ -35,7 +35,8 @@ def decide(
     scores: Votes | Logits, truth: Array, classes: int, resources: Resources, *, probabilities: bool
 ) -> Decision:
     """`truth` holds class indexes. One outside 0 to `classes` - 1 is unknown or unseen."""
-    count, truth = len(truth), np.array(truth, np.int32)
+    count = len(truth)
+    truth = np.array(truth, np.int32)
     has_margin = classes == 2 and isinstance(scores, Logits) and not scores.are_probabilities
     decision = Decision(
         prediction=np.empty(count, np.int32),
@@ -67,7 +68,8 @@ def leader(classes: Array, weights: Array, count: int, first_wins: bool) -> tupl
     best, tied = 0, False
     for slot in range(1, count):
         if weights[slot] > weights[best]:
-            best, tied = slot, False
+            best = slot
+            tied = False
         elif weights[slot] == weights[best]:
             tied = True
             if not first_wins and classes[slot] < classes[best]:
@@ -81,11 +83,15 @@ def _decide_votes(votes: Votes, truth: Array, start: int, stop: int, into: Decis
         classes, weights = votes.classes[row], votes.weights[row]
         count, weight_sum = votes.counts[row], votes.totals[row]
         best, into.tied[row] = leader(classes, weights, count, votes.first_listed_wins)
-        into.prediction[row], into.confidence[row] = classes[best], weights[best] / weight_sum
-        true_slot, true_weight, ahead = 0, 0.0, 0
+        into.prediction[row] = classes[best]
+        into.confidence[row] = weights[best] / weight_sum
+        true_slot = 0
+        true_weight = 0.0
+        ahead = 0
         for slot in range(count):
             if classes[slot] == truth[row]:
-                true_slot, true_weight = slot, weights[slot]
+                true_slot = slot
+                true_weight = weights[slot]
         for slot in range(count):
             wins_tie = slot < true_slot if votes.first_listed_wins else classes[slot] < truth[row]
             ahead += (weights[slot] > true_weight) | ((weights[slot] == true_weight) & wins_tie)
@@ -100,14 +106,18 @@ def _decide_logits(
     scores: Array, are_probabilities: bool, truth: Array, first_row: int, into: Decision
 ) -> None:
     """Two passes over each row: one for its top score, and one for everything else."""
-    classes, doubles = scores.shape[1], into.confidence
+    classes = scores.shape[1]
+    doubles = into.confidence
     for place in range(len(scores)):
-        row, start = first_row + place, place * classes
+        row = first_row + place
+        start = place * classes
         known = 0 <= truth[row] < classes
         label = truth[row] if known else 0
         top = lanes.greatest_score(scores, start, classes, doubles)
         level = load1(scores, start + label)
-        best, leaders, ahead = 0, 0, 0
+        best = 0
+        leaders = 0
+        ahead = 0
         sums = label_shares = splat(0.0)
         for at in range(0, classes, 8):
             shares = values = lanes.load_scores(scores, start + at, classes - at, doubles)
@@ -126,9 +136,12 @@ def _decide_logits(
                 lanes.store_part(into.probabilities, row * classes + at, classes - at, shares)
         if not are_probabilities:
             share_sum = total(sums)
-            top, level = 1 / share_sum, total(label_shares) / share_sum
+            top = 1 / share_sum
+            level = total(label_shares) / share_sum
             for column in range(classes if len(into.probabilities) else 0):
                 into.probabilities[row, column] /= share_sum
-        into.prediction[row], into.confidence[row], into.tied[row] = best, top, leaders > 1
+        into.prediction[row] = best
+        into.confidence[row] = top
+        into.tied[row] = leaders > 1
         into.label_probability[row] = level if known else 0.0
         into.label_rank[row] = ahead if known else NO_RANK

@@ -18,16 +18,20 @@ def fit_scaling(
     width = features.shape[1]
     if method == "none":
         return np.zeros(width), np.ones(width)
-    data, resources = loadable(features), resources or Resources()
+    data = loadable(features)
+    resources = resources or Resources()
     chosen = np.arange(len(data)) if rows is None else np.array(rows, np.int64)
 
     def fit_columns(part: slice) -> tuple[Array, Array]:
         count = part.stop - part.start
-        low, high, sums = np.full(count, np.inf), np.full(count, -np.inf), np.zeros(count)
+        low = np.full(count, np.inf)
+        high = np.full(count, -np.inf)
+        sums = np.zeros(count)
         _add_columns(data, chosen, part.start, low, high, sums)
         if method != "standard":
             return low, high - low
-        mean, squares = np.where(low == high, low, sums / len(chosen)), np.zeros(count)
+        mean = np.where(low == high, low, sums / len(chosen))
+        squares = np.zeros(count)
         _add_squares(data, chosen, part.start, mean, squares)
         return mean, np.sqrt(squares / len(chosen))
 
@@ -50,7 +54,8 @@ def _add_columns(
             store(sums, column, load8(sums, column) + values)
         for column in range(count & -8, count):
             value = load1(data, first + column)
-            low[column], high[column] = min(low[column], value), max(high[column], value)
+            low[column] = min(low[column], value)
+            high[column] = max(high[column], value)
             sums[column] += value
 
 

@@ -81,7 +81,8 @@ def _hash_rows(data: Array, prints: Array) -> None:
     rows, width = data.shape
     ahead = PREFETCH_BYTES // data.itemsize
     for row in range(rows):
-        sums, columns = splat(np.int64(0)), _first_columns()
+        sums = splat(np.int64(0))
+        columns = _first_columns()
         for at in range(0, width - 7, 8):
             prefetch(data, row * width + at + ahead)
             sums = _add_hashes(data, row * width + at, 8, columns, sums)

@@ -63,14 +63,16 @@ def grouped_folds(labels: Array, groups: Array, count: int, seed: int) -> Array:
 
     Large groups go first, each to the fold that has least of the group's commonest class.
     """
-    sizes, classes = np.bincount(groups), int(labels.max()) + 1
+    sizes = np.bincount(groups)
+    classes = int(labels.max()) + 1
     pairs, rows = np.unique(groups.astype(np.int64) * classes + labels, return_counts=True)
     commonest = np.empty(len(sizes), np.int64)
     by_rows = pairs[np.argsort(rows, kind="stable")]
     commonest[by_rows // classes] = by_rows % classes  # The last, which is the largest, stays.
     shuffled = np.random.default_rng(seed).permutation(len(sizes))
     order = shuffled[np.argsort(-sizes[shuffled], kind="stable")]
-    fold_of_group, totals = np.empty(len(sizes), np.int32), [0] * count
+    fold_of_group = np.empty(len(sizes), np.int32)
+    totals = [0] * count
     loads: dict[int, list[int]] = {}
     for group, label, size in np.column_stack([order, commonest[order], sizes[order]]).tolist():
         load = loads.setdefault(label, [0] * count)

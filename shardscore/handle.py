@@ -38,7 +38,8 @@ class Result:
     """Tables are read, and the page is drawn, only when they are asked for."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self.job_id = job, job.id
+        self._job = job
+        self.job_id = job.id
         self.report: Report = report_of(job)
         """The content of report.json."""
 
@@ -134,7 +135,9 @@ class JobHandle:
     """A submitted job. It lives in the store, so any process can get it again with `get_job`."""
 
     def __init__(self, job: Job, broker: str | None) -> None:
-        self._job, self._url, self.job_id = job, broker, job.id
+        self._job = job
+        self._url = broker
+        self.job_id = job.id
 
     def __repr__(self) -> str:
         return f"<shardscore job {self.job_id}>"

@@ -89,7 +89,8 @@ def apply(
     file: str | os.PathLike[str], *, store: Location = None, broker: str | None = None
 ) -> list[dict[str, Any]]:
     """Add or update the `[schedules.NAME]` tables of a TOML file. A second time does nothing."""
-    tables, opened = read_toml(file).get("schedules"), _for_writing(store, broker)
+    tables = read_toml(file).get("schedules")
+    opened = _for_writing(store, broker)
     if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
         raise InputError(f"{file} must have a [schedules.NAME] table for each schedule.")
     checked = []
@@ -133,7 +134,8 @@ def _describe(schedule: Schedule) -> dict[str, Any]:
 
 
 def list_all(*, store: Location = None) -> list[dict[str, Any]]:
-    opened, described = open_store(store), []
+    opened = open_store(store)
+    described = []
     for name in log.schedule_names(opened):
         try:
             if (schedule := Schedule(opened, name)).definition:
@@ -187,7 +189,8 @@ def run_now(name: str, *, store: Location = None, broker: str | None = None) -> 
     """Submit a run outside the schedule's slots, and return its job id."""
     from shardscore.workers.cluster.firing import fire
 
-    job_id, opened = new_job_id(), _for_writing(store, broker)
+    job_id = new_job_id()
+    opened = _for_writing(store, broker)
 
     def claim(schedule: Schedule) -> log.Claimed:
         assert schedule.definition

@@ -30,7 +30,8 @@ def with_keywords(message: str) -> str:
     """`Pass --ignore ticket.` becomes `Pass ignore='ticket'.`"""
 
     def keyword(match: re.Match[str]) -> str:
-        name, value = (match["flag"] or "").replace("-", "_"), match["value"]
+        name = (match["flag"] or "").replace("-", "_")
+        value = match["value"]
         if name not in _KEYWORDS:
             return match[0]
         if value is None:

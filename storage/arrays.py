@@ -61,7 +61,8 @@ def store_array(
         if written.digest() != digest.digest():
             raise StoreError("The training array changed while it was being stored. Try again.")
 
-    digest, size = xxhash.xxh3_128(), 0
+    digest = xxhash.xxh3_128()
+    size = 0
     for part in parts():
         digest.update(part)
         size += len(part)

@@ -77,7 +77,8 @@ def _evict(keep: Path) -> int:
         with suppress(FileNotFoundError):
             stat = path.stat()
             entries.append((stat.st_mtime, stat.st_size, path))
-    total, limit = sum(size for _, size, _ in entries), limit_bytes()
+    total = sum(size for _, size, _ in entries)
+    limit = limit_bytes()
     for used, size, path in sorted(entries):
         idle_seconds = time.time() - used
         if path.name.startswith(_DRAFT):

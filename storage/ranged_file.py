@@ -10,9 +10,11 @@ class RangedFile(io.BufferedIOBase):
     """Each fetch is slow to start, so reading straight on fetches further and further ahead."""
 
     def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
-        self._size, self._fetch = size, fetch
+        self._size = size
+        self._fetch = fetch
         self._position = 0
-        self._block, self._block_start = b"", 0
+        self._block = b""
+        self._block_start = 0
         self._fetch_bytes = _LEAST_BYTES
 
     def readable(self) -> bool:
@@ -55,4 +57,5 @@ class RangedFile(io.BufferedIOBase):
             min(2 * self._fetch_bytes, _MOST_AHEAD_BYTES) if reads_on else _LEAST_BYTES
         )
         stop = min(start + max(needed, self._fetch_bytes), self._size)
-        self._block, self._block_start = self._fetch(start, stop), start
+        self._block = self._fetch(start, stop)
+        self._block_start = start

@@ -16,7 +16,8 @@ from shardscore.storage.store import FORMAT, Store
 
 Record = TypeVar("Record")
 
-_MARK, _DIGITS = b"xxh3:", 16
+_MARK = b"xxh3:"
+_DIGITS = 16
 BLANK_CHECKSUM = _MARK.decode() + "0" * _DIGITS
 
 
@@ -38,7 +39,8 @@ class SealedFile(io.RawIOBase):
     """Passes bytes on to a file, and keeps their checksum for the file's last part."""
 
     def __init__(self, path: str, file: BinaryIO) -> None:
-        self._file, self._digest = file, xxhash.xxh3_64(path.encode())
+        self._file = file
+        self._digest = xxhash.xxh3_64(path.encode())
 
     def writable(self) -> bool:
         return True

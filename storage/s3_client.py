@@ -105,7 +105,8 @@ def request(what: str, send: Callable[[Any], Answer]) -> Answer:
     except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:
         raise _explain(what, error) from None
 
-    outage_seconds, has_warned = number("SHARDSCORE_OUTAGE_SECONDS", 90), False
+    outage_seconds = number("SHARDSCORE_OUTAGE_SECONDS", 90)
+    has_warned = False
 
     def should_give_up(state: tenacity.RetryCallState) -> bool:
         limit = outage_seconds if client.has_answered else FIRST_CONTACT_SECONDS

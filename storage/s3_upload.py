@@ -71,7 +71,8 @@ class Upload:
         part_bytes = max(PART_BYTES, len(content) // _MOST_PARTS + 1)
 
         def send_part(start: int) -> dict[str, object]:
-            number, body = start // part_bytes + 1, bytes(content[start : start + part_bytes])
+            number = start // part_bytes + 1
+            body = bytes(content[start : start + part_bytes])
             sent = self._request(lambda s3: s3.upload_part(**upload, PartNumber=number, Body=body))
             return {"PartNumber": number, "ETag": sent["ETag"]}
 

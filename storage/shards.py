@@ -41,7 +41,8 @@ def _write_arrow(table: pa.Table, notes: bytes, file: SealedFile) -> None:
 
 
 def _write_parquet(table: pa.Table, notes: bytes, file: SealedFile) -> None:
-    sink, table = pa.BufferOutputStream(), _declared(table)
+    sink = pa.BufferOutputStream()
+    table = _declared(table)
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False}
     with pq.ParquetWriter(sink, table.schema, **options) as writer:
         writer.write_table(table)
@@ -55,10 +56,12 @@ def _write_parquet(table: pa.Table, notes: bytes, file: SealedFile) -> None:
 def read_table(store: Store, path: str) -> tuple[pa.Table, Any]:
     content = read_sealed(store, path)
     if path.endswith(".arrow"):
-        table, notes = pa.ipc.open_stream(content).read_all(), content[content.rindex(b"\n") :]
+        table = pa.ipc.open_stream(content).read_all()
+        notes = content[content.rindex(b"\n") :]
     else:
         file = pq.ParquetFile(pa.BufferReader(content), pre_buffer=False)
-        table, notes = file.read(use_threads=False), file.metadata.metadata[b"shardscore"]
+        table = file.read(use_threads=False)
+        notes = file.metadata.metadata[b"shardscore"]
     return table, msgspec.json.decode(notes)["about"]
 
 

@@ -21,7 +21,7 @@ import redis
 
 import shardscore
 from shardscore.jobs.job import Job, new_job_id
-from shardscore.jobs.submit.submit import cpu_host, planned
+from shardscore.jobs.submit.submit import planned, submitter_context
 from shardscore.storage import open_store
 from shardscore.workers.broker import shared_broker
 
@@ -215,7 +215,7 @@ class Cluster:
     def submit_snagged(self, shard, **options):
         """Submit a job whose given shard holds up the worker that takes it."""
         job = Job(open_store(self.store), new_job_id())
-        with planned(job, options, runs_it=True, workers=1, host=cpu_host(())) as feed:
+        with planned(job, options, runs_it=True, workers=1, context=submitter_context(())) as feed:
             feed.store_shards()
         snag = Snag(Path(self.store, job.shard_path(shard)))
         return shardscore.get_job(job.id, **self.settings).resume(cluster=True), snag

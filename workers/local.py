@@ -9,12 +9,12 @@ from itertools import takewhile
 from typing import Any
 
 from shardscore.errors import StoreError
-from shardscore.jobs.context import Host, ModelCache
+from shardscore.jobs.context import ModelCache, StepContext
 from shardscore.jobs.job import Job, Progress, new_job_id
 from shardscore.jobs.plan import REDUCE, Action, Step
 from shardscore.jobs.shard import Shard
 from shardscore.jobs.submit.feed import Feed, reopened
-from shardscore.jobs.submit.submit import cpu_host, planned
+from shardscore.jobs.submit.submit import planned, submitter_context
 from shardscore.models.compute import machine
 from shardscore.models.compute.resources import Resources
 from shardscore.storage.ahead import map_ahead
@@ -36,8 +36,8 @@ class Execution:
     def run(self, given: Mapping[str, Any]) -> Job:
         job = Job(self.store, new_job_id())
         with (
-            self._started() as (host, finish),
-            planned(job, given, runs_it=True, workers=self.workers or 0, host=host) as feed,
+            self._started() as (context, finish),
+            planned(job, given, runs_it=True, workers=self.workers or 0, context=context) as feed,
         ):
             finish(job, feed)
         return job
@@ -47,11 +47,11 @@ class Execution:
             finish(job, feed)
 
     @contextmanager
-    def _started(self) -> Iterator[tuple[Host, Finish]]:
+    def _started(self) -> Iterator[tuple[StepContext, Finish]]:
         """Workers start before the input is read, so that the two overlap."""
         if self.workers is None:
             runner = local_runner(self.device, self.allowed_python)
-            yield runner.host, lambda job, feed: run_here(job, feed, runner, self.progress)
+            yield runner.context, lambda job, feed: run_here(job, feed, runner, self.progress)
             return
         from shardscore.workers.cluster.private_cluster import private_cluster
 
@@ -62,7 +62,7 @@ class Execution:
                     feed.store_shards(cluster.on_step)
                 cluster.run(job, self.progress)
 
-            yield cpu_host(self.allowed_python), finish
+            yield submitter_context(self.allowed_python), finish
 
 
 @cache
@@ -75,7 +75,8 @@ def local_runner(device: str, allowed_python: Collection[str]) -> Runner:
     """A runner with all of this process's cores, and the models of its earlier runs."""
     chosen = "gpu" if machine.usable_gpus(device) else "cpu"
     resources, models = _kept_between_runs(chosen, os.getpid())
-    resources.threads, resources.memory_bytes = machine.threads(), machine.memory_bytes()
+    resources.threads = machine.threads()
+    resources.memory_bytes = machine.memory_bytes()
     resources.device = chosen  # A full GPU may have sent the last run to the CPU.
     resources.device_required = device == "gpu"
     return Runner(resources, allowed_python=allowed_python, models=models)
@@ -100,7 +101,7 @@ def run_here(job: Job, feed: Feed | None, runner: Runner, progress: Progress) ->
         elif feed:
             _score(runner, job, feed.missing_shards(job.done_shards()), progress, feed)
             if not job.has_ended():
-                feed.write_account()
+                feed.write_summary()
         else:
             _score(runner, job, ((step.shard, lambda: None) for step in steps), progress, None)
     raise StoreError(f"Files in {job.store.location} are damaged as fast as they are written.")
@@ -118,7 +119,8 @@ def _score(
         runner.run(job, step := Step(Action.SCORE, index), make_shard())
         return step
 
-    done, total = len(job.done_shards()), feed.expected_shards if feed else job.shard_count()
+    done = len(job.done_shards())
+    total = feed.expected_shards if feed else job.shard_count()
     progress(str(Step(Action.SCORE)), done, max(done, total))
     # One shard is read or written while another is scored.
     wanted = takewhile(lambda _: not job.has_ended(), shards)

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shardscore.errors import InputError
-from shardscore.jobs.context import Host, ModelCache
+from shardscore.jobs.context import ModelCache, StepContext
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
-from shardscore.jobs.kinds.base import LostProductError
+from shardscore.jobs.kinds.base import LostFitError
 from shardscore.jobs.measures.table import check_gates
 from shardscore.jobs.plan import Action, Step
 from shardscore.jobs.reduce import reduce
@@ -36,8 +36,9 @@ class Runner:
         allowed_python: Collection[str] = (),
         models: ModelCache | None = None,
     ) -> None:
-        self.resources, self._name = resources, name or f"{socket.gethostname()}-{os.getpid()}"
-        self.host = Host(resources, frozenset(allowed_python), models or ModelCache())
+        self.resources = resources
+        self._name = name or f"{socket.gethostname()}-{os.getpid()}"
+        self.context = StepContext(resources, frozenset(allowed_python), models or ModelCache())
 
     def run(self, job: Job, step: Step, shard: Shard | None = None) -> Done:
         """Store the step's product, which is safe to do twice.
@@ -48,15 +49,15 @@ class Runner:
         try:
             match step.action:
                 case Action.ENCODE:
-                    kind.encode(job, step.shard, self.host)
+                    kind.encode(job, step.shard, self.context)
                 case Action.PREPARE:
-                    setup = kind.prepare(job, job.plan.setup, self.host)
+                    setup = kind.prepare(job, job.plan.setup, self.context)
                     check_gates(setup)
-                    write_record(job.store, job.product(step), setup)
+                    write_record(job.store, job.output_path(step), setup)
                 case Action.FIT:
-                    kind.fit(job, step.shard, self.host)
+                    kind.fit(job, step.shard, self.context)
                 case Action.SCORE:
-                    predictor, engine, device = kind.load(job, self.host)
+                    predictor, engine, device = kind.load(job, self.context)
                     worker = Worker(self._name, device, engine)
                     read = read_in_place if job.spec.in_place else read_shard
                     shard = shard or read(job, step.shard)
@@ -64,9 +65,9 @@ class Runner:
                     return Done(len(shard.table), sum(counts.reasons.values()))
                 case Action.REDUCE:
                     reduce(job)
-        except LostProductError as lost:
+        except LostFitError as lost:
             job.store.delete(lost.path)
         except InputError:
-            self.host.forget(job)  # The user may mend their model, and resume the job.
+            self.context.forget(job)  # The user may mend their model, and resume the job.
             raise
         return Done()

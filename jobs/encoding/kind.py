@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
 from shardscore.jobs.kinds.own_record import OwnRecord, describe_model
@@ -29,26 +29,28 @@ class BehindEncoder:
         return submit_with_encoder(self._kind, submission)
 
     def row_cost(self, setup: Setup) -> RowCost:
-        encoding, scoring = OwnRecord.of(setup.model).row_cost(), self._kind.row_cost(setup)
+        encoding = OwnRecord.of(setup.model).row_cost()
+        scoring = self._kind.row_cost(setup)
         return RowCost(encoding.seconds + scoring.seconds, encoding.outputs + scoring.outputs)
 
-    def encode(self, job: Job, shard: int, host: Host) -> None:
+    def encode(self, job: Job, shard: int, context: StepContext) -> None:
         from shardscore.jobs.stages.encoding import encode_shard
 
-        encode_shard(job, shard, host)
+        encode_shard(job, shard, context)
 
-    def prepare(self, job: Job, setup: Setup, host: Host) -> Setup:
+    def prepare(self, job: Job, setup: Setup, context: StepContext) -> Setup:
         from shardscore.jobs.stages.encoding import with_features
 
         if not setup.spec.model_from:  # A borrowed training set has its features already.
-            setup = self._kind.complete(job, replace(setup, model=with_features(job, host)))
-        return self._kind.prepare(job, setup, host)
+            setup = self._kind.complete(job, replace(setup, model=with_features(job, context)))
+        return self._kind.prepare(job, setup, context)
 
-    def load(self, job: Job, host: Host) -> Loaded:
+    def load(self, job: Job, context: StepContext) -> Loaded:
         from shardscore.jobs.stages.encoder import EncodingPredictor
         from shardscore.jobs.user_model import OwnModel
 
-        own, loaded = OwnModel(job, OwnRecord.of(job.model), host), self._kind.load(job, host)
+        own = OwnModel(job, OwnRecord.of(job.model), context)
+        loaded = self._kind.load(job, context)
         return loaded._replace(predictor=EncodingPredictor(own, loaded.predictor))
 
     def report(self, job: Job) -> dict[str, Any]:

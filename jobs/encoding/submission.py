@@ -25,26 +25,30 @@ from shardscore.jobs.submit.submission import Submission
 from shardscore.jobs.user_model import KEY_BYTES, OwnModel
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers import Batch, Source
-from shardscore.storage.readers.source import ask
+from shardscore.storage.readers.source import raise_if_ambiguous
 from shardscore.storage.schema import Layout
 from shardscore.storage.shards import write_shard
 
-_SHARD_BYTES, _SHARD_SECONDS, _LEAST_SHARD_ROWS, _MOST_SHARD_ROWS = 2**25, 0.125, 32, 2**14
+_SHARD_BYTES = 2**25
+_SHARD_SECONDS = 0.125
+_LEAST_SHARD_ROWS = 32
+_MOST_SHARD_ROWS = 2**14
 
 
 def submit_with_encoder(kind: Kind, submission: Submission) -> Prepared:
-    job, host = submission.job, submission.host
+    job = submission.job
+    context = submission.context
     if not (submission.spec.train or submission.earlier):
         raise InputError(
             "--encoder makes the features of a model that is trained here. Give --train, or name "
             "a job that had the encoder with --model-from."
         )
     if submission.earlier:
-        own = OwnModel(job, OwnRecord.of(submission.earlier.model), host)
+        own = OwnModel(job, OwnRecord.of(submission.earlier.model), context)
         if own.may_load:
             own.require_as_tried()
     else:
-        own = OwnModel.store(job, str(submission.spec.encoder), host)
+        own = OwnModel.store(job, str(submission.spec.encoder), context)
     keyed = _KeyedSubmission(submission, own)
     prepared = kind.submit(keyed)
     submission.test_request = keyed.test_request
@@ -66,9 +70,11 @@ class _KeyedSubmission(Submission):
         self._folder = self.job.path(f"training/{secrets.token_hex(3)}")
         self.shard_count = 0
 
-    def open(self, role: str, like: Layout | None, **changes: Any) -> Source:
+    def open(self, role: str, layout_to_match: Layout | None, **changes: Any) -> Source:
         changes |= self._own.record.request_changes(self.spec)
-        source = super().open(role, self._training.layout if self._training else like, **changes)
+        source = super().open(
+            role, self._training.layout if self._training else layout_to_match, **changes
+        )
         if role != "train":
             return source
         self._training = source
@@ -78,7 +84,7 @@ class _KeyedSubmission(Submission):
 
     def training_and_test(self, **changes: Any) -> tuple[Model, Source | None]:
         model, test = super().training_and_test(**changes)
-        if test and self._training and self.spec.scores_itself:  # Its rows, and not their keys.
+        if test and self._training and self.spec.has_no_test_set:  # Its rows, and not their keys.
             layout = msgspec.structs.replace(self._training.layout, slices=test.layout.slices)
             test = replace(self._training, layout=layout)
         return model, test
@@ -95,8 +101,9 @@ class _KeyedSubmission(Submission):
         return self._own.record.added_to(model)
 
     def _keys(self, source: Source) -> Iterator[Batch]:
-        ask(source.doubts)  # They may be why the trial would fail.
-        own, stored = self._own, None
+        raise_if_ambiguous(source.doubts)  # They may be why the trial would fail.
+        own = self._own
+        stored = None
         own.set_up(self.spec, source)
         if own.may_load:
             try_once(own)

@@ -19,7 +19,7 @@ from shardscore.jobs.judging.strict import StrictMeasures
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.measures.counts import Counts, Mistake
 from shardscore.jobs.measures.ranking import Ranking, add_scores
-from shardscore.jobs.plan import InputAccount, TestFacts, ValueRange
+from shardscore.jobs.plan import InputSummary, TestFacts, ValueRange
 from shardscore.jobs.reports import schema
 from shardscore.jobs.results import Results, ShardResult, Worker
 from shardscore.jobs.samples import differ_in_scale, widest_range
@@ -48,15 +48,22 @@ class Totals:
 
 
 def assemble_report(results: Results, totals: Totals) -> schema.Report:
-    job, counts, account = results.job, totals.counts, results.job.account()
-    assert account
-    spec, training = job.spec, TrainingRows(job)
+    job = results.job
+    counts = totals.counts
+    input_summary = results.job.input_summary()
+    assert input_summary
+    spec = job.spec
+    training = TrainingRows(job)
     rejected = sum(counts.reasons.values())
     figures = metrics(results, counts, totals.ranking)
     entries = {
         "job_id": job.id,
         "model": spec.model,
-        "rows": {"total": account.rows, "scored": counts.totals["scored"], "rejected": rejected},
+        "rows": {
+            "total": input_summary.rows,
+            "scored": counts.totals["scored"],
+            "rejected": rejected,
+        },
         "name": spec.name,
         "tags": spec.tags,
         **figures,
@@ -64,13 +71,13 @@ def assemble_report(results: Results, totals: Totals) -> schema.Report:
         "doubt": renaming_doubt(results, counts, figures["roc_auc"]),
         "mistakes": [_mistake(results, training, mistake) for mistake in counts.mistakes],
         "value_ranges": _differing_ranges(job, totals),
-        **_provenance(results, account),
-        **_work(job, account, totals),
+        **_provenance(results, input_summary),
+        **_work(job, input_summary, totals),
     }
     report = cast(schema.Report, entries | job.setup.findings | kind_of(spec).report(job))
     measures = StrictMeasures(report, results, counts, totals.ranking)
     report["gate"], report["drift"] = judge(report, results, measures)
-    report["timings"] = _timings(job, account, totals)  # Last, since gates take time too.
+    report["timings"] = _timings(job, input_summary, totals)  # Last, since gates take time too.
     return report
 
 
@@ -102,7 +109,8 @@ def _mistake(results: Results, training: TrainingRows, mistake: Mistake) -> sche
 
 def _differing_ranges(job: Job, totals: Totals) -> dict[str, list[float]] | None:
     """Both sets' ranges, if they look as if only one of them had been rescaled."""
-    train, test = job.plan.setup.model.value_range, widest_range(totals.value_ranges)
+    train = job.plan.setup.model.value_range
+    test = widest_range(totals.value_ranges)
     if train and test and differ_in_scale(train, test):
         return {"train": [train.low, train.high], "test": [test.low, test.high]}
     return None
@@ -121,14 +129,16 @@ def _data_set(layout: Layout, rows: int, content_hash: str) -> schema.DataSet:
     }
 
 
-def _provenance(results: Results, account: InputAccount) -> schema.Provenance:
-    job, model, train = results.job, results.job.model, None
+def _provenance(results: Results, input_summary: InputSummary) -> schema.Provenance:
+    job = results.job
+    model = results.job.model
+    train = None
     if model.training:
         train = _data_set(model.layout, model.training.count, model.training.features.hash)
         train["validation_rows"] = model.validation.count if model.validation else 0
         train["dropped_rows"] = model.dropped_rows
         train["labels_hash"] = model.training.labels.hash
-    test = _data_set(account.layout, account.rows, results.facts.hash)
+    test = _data_set(input_summary.layout, input_summary.rows, results.facts.hash)
     return {
         "inputs": {"train": train, "test": test},
         "options": msgspec.to_builtins(job.spec) | {"scale": job.spec.scaling},
@@ -137,8 +147,9 @@ def _provenance(results: Results, account: InputAccount) -> schema.Provenance:
     }
 
 
-def _work(job: Job, account: InputAccount, totals: Totals) -> schema.Work:
-    began, shards_in_span = job.plan.started, math.ceil(account.shards / _TIMELINE_SPANS)
+def _work(job: Job, input_summary: InputSummary, totals: Totals) -> schema.Work:
+    began = job.plan.started
+    shards_in_span = math.ceil(input_summary.shards / _TIMELINE_SPANS)
     workers: list[schema.WorkerShare] = []
     timeline: list[schema.Span] = []
     seen = Counter[str]()
@@ -151,16 +162,18 @@ def _work(job: Job, account: InputAccount, totals: Totals) -> schema.Work:
         times.sort()
         for first in range(0, len(times), shards_in_span):
             span = times[first : first + shards_in_span]
-            start, end = round(span[0][0] - began, 4), round(span[-1][1] - began, 4)
+            start = round(span[0][0] - began, 4)
+            end = round(span[-1][1] - began, 4)
             timeline.append({"worker": name, "start": start, "end": end, "shards": len(span)})
     return {"timings": {}, "workers": workers, "timeline": timeline}
 
 
-def _timings(job: Job, account: InputAccount, totals: Totals) -> dict[str, float]:
-    now, began = time.time(), job.plan.started
+def _timings(job: Job, input_summary: InputSummary, totals: Totals) -> dict[str, float]:
+    now = time.time()
+    began = job.plan.started
     moments = [moment for times in totals.spans.values() for span in times for moment in span]
     return {
-        "submit_seconds": account.finished - began,
+        "submit_seconds": input_summary.finished - began,
         "score_seconds": max(moments) - min(moments),
         "reduce_seconds": now - totals.started,
         "total_seconds": now - began,

@@ -21,7 +21,8 @@ def compare(a: Results, b: Results) -> dict[str, Any]:
 
 
 def _comparison(a: Verdicts, b: Verdicts) -> dict[str, Any]:
-    pairs, unpaired = pair_rows(a, b), _unpaired_test(a, b)
+    pairs = pair_rows(a, b)
+    unpaired = _unpaired_test(a, b)
     comparison: dict[str, Any] = {
         "a": _about(a),
         "b": _about(b),
@@ -32,7 +33,8 @@ def _comparison(a: Verdicts, b: Verdicts) -> dict[str, Any]:
     }
     if pairs is None:
         return comparison
-    lost, gained = pairs.lost, pairs.gained
+    lost = pairs.lost
+    gained = pairs.gained
     drop, rise = statistics.mcnemar_drop(lost, gained), statistics.mcnemar_drop(gained, lost)
     return comparison | {
         "test": "McNemar's exact test",
@@ -73,7 +75,8 @@ def _against_best(best: Verdicts, other: Verdicts) -> dict[str, Any]:
 
 
 def _about(side: Verdicts) -> dict[str, Any]:
-    job, (correct, rows) = side.results.job, side.counts
+    job = side.results.job
+    (correct, rows) = side.counts
     return {
         "job_id": job.id,
         "name": job.spec.name,

@@ -34,7 +34,8 @@ class _Difference(NamedTuple):
 
 def measure_drift(baseline: Results, results: Results, limit: float) -> Drift:
     """Each measure that both jobs have. One trips if it is significant and over the limit."""
-    shared, found = set(baseline.facts.columns) & set(results.facts.columns), {}
+    shared = set(baseline.facts.columns) & set(results.facts.columns)
+    found = {}
     if not _measure_alike(baseline.job, results.job):
         shared.discard("nearest_distance")
     if prediction_column(0) in shared:
@@ -99,7 +100,8 @@ def mix_p_value(before: Array, now: Array) -> float:
     """
     shrink = int(before.sum() + now.sum()) // _MOST_SHUFFLED_ROWS + 1
     before, now = (side[before + now > 0] // shrink for side in (before, now))
-    pooled, rows = before + now, int(now.sum())
+    pooled = before + now
+    rows = int(now.sum())
     shuffles = _SHUFFLES if len(pooled) <= _MOST_SHUFFLED_CLASSES else _SHUFFLES_FOR_A_MEAN
     dealt = np.random.default_rng(0).multivariate_hypergeometric(pooled, rows, shuffles)
     gaps = np.abs(np.vstack([now, dealt]) * pooled.sum() - pooled * rows).sum(axis=1)
@@ -123,7 +125,8 @@ def _compare_values(baseline: Results, results: Results, column: str) -> _Differ
 
 def _rounding_of_distances(job: Job) -> float:
     """How far saving the rows as float32 could move a distance."""
-    spec, model = job.spec, job.plan.setup.model
+    spec = job.spec
+    model = job.plan.setup.model
     assert job.model.training
     width = job.model.training.features.shape[1]
     length = width if spec.distance == "l1" else math.sqrt(width)
@@ -148,7 +151,8 @@ def kolmogorov_smirnov(
             lower_in.add(raised, np.zeros(len(values), np.bool_))
     if not (risen.marked and fallen.marked):
         return None
-    distance, change = 0.0, "no change"
+    distance = 0.0
+    change = "no change"
     for ranking in (risen, fallen):
         for steps in ranking.steps():
             lower, higher = steps.unmarked / ranking.unmarked, steps.marked / ranking.marked

@@ -28,11 +28,15 @@ _UNSEEN_ROWS = 20  # Assumed beside the training set, so that a tiny one proves 
 
 
 def fold_findings(job: Job) -> dict[str, Any]:
-    count, training = job.spec.fold_count, TrainingRows(job)
-    rows, correct, suspects = np.zeros(count), np.zeros(count), np.empty(0, _SUSPECT)
+    count = job.spec.fold_count
+    training = TrainingRows(job)
+    rows = np.zeros(count)
+    correct = np.zeros(count)
+    suspects = np.empty(0, _SUSPECT)
     for result in (read_result(job, index) for index in range(job.shard_count())):
         scored = result._replace(table=split_rejected(result.table)[0])
-        truth, guesses = scored.true_classes(), to_numpy(scored.table[prediction_column(0)])
+        truth = scored.true_classes()
+        guesses = to_numpy(scored.table[prediction_column(0)])
         if job.spec.folds != "loo":
             folds = to_numpy(scored.table["fold"])
             rows += np.bincount(folds[truth >= 0], minlength=count)
@@ -40,7 +44,8 @@ def fold_findings(job: Job) -> dict[str, Any]:
         known = (truth >= 0) & (truth < len(job.model.classes.values))
         wrong = np.flatnonzero(known & (truth != guesses))
         suspects = np.sort(np.concatenate([suspects, _suspects(scored, truth, wrong)]))[:_LISTED]
-    classes, ids = job.model.classes.values, _ids(training, suspects["row"])
+    classes = job.model.classes.values
+    ids = _ids(training, suspects["row"])
     return {
         "folds": _spread(job, correct[rows > 0] / rows[rows > 0]),
         "suspects": [
@@ -54,10 +59,13 @@ def fold_findings(job: Job) -> dict[str, Any]:
 
 
 def _spread(job: Job, accuracies: Array) -> dict[str, Any]:
-    spec, notes, count = job.spec, [], job.spec.fold_count
+    spec = job.spec
+    notes = []
+    count = job.spec.fold_count
     scheme = "grouped" if spec.group_column else "stratified"
     if spec.folds == "loo":
-        scheme, count = "leave-one-out", len(np.unique(TrainingRows(job).folds))
+        scheme = "leave-one-out"
+        count = len(np.unique(TrainingRows(job).folds))
         if spec.scaling != "none" or spec.class_weight:
             notes.append("Scaling and class weights are fitted on all rows, the left-out one too.")
     if spec.tune:
@@ -75,12 +83,14 @@ def _spread(job: Job, accuracies: Array) -> dict[str, Any]:
 
 def _suspects(result: ShardResult, truth: Array, wrong: Array) -> Array:
     """Among rows whose label is equally unlikely, one that lies close to others is the surer."""
-    table, found = result.table, np.zeros(len(wrong), _SUSPECT)
+    table = result.table
+    found = np.zeros(len(wrong), _SUSPECT)
     found["label_probability"] = to_numpy(table["label_probability"])[wrong]
     found["doubt"] = -to_numpy(table["confidence"])[wrong]
     if "nearest_distance" in table.column_names:
         found["distance"] = to_numpy(table["nearest_distance"])[wrong]
-    found["row"], found["label"] = to_numpy(table["row"])[wrong], truth[wrong]
+    found["row"] = to_numpy(table["row"])[wrong]
+    found["label"] = truth[wrong]
     found["prediction"] = to_numpy(table[prediction_column(0)])[wrong]
     return found
 
@@ -92,14 +102,17 @@ def _ids(training: TrainingRows, rows: Array) -> list[dict[str, str]]:
 
 def duplicates(job: Job) -> dict[str, Any]:
     """Groups of equal training rows: those with conflicting labels first, and then the largest."""
-    training, sets = TrainingRows(job), filter(None, [job.model.training, job.model.validation])
+    training = TrainingRows(job)
+    sets = filter(None, [job.model.training, job.model.validation])
     parts = [(*load_rows(job, rows), row_numbers(job, rows)) for rows in sets]
     parts = [(fingerprints(features), labels, numbers) for features, labels, numbers in parts]
     prints, labels, numbers = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(prints, kind="stable")
     _, starts, sizes = np.unique(prints[order], return_index=True, return_counts=True)
     lowest, highest = (end.reduceat(labels[order], starts) for end in (np.minimum, np.maximum))
-    starts, conflicting, sizes = starts[sizes > 1], (lowest != highest)[sizes > 1], sizes[sizes > 1]
+    starts = starts[sizes > 1]
+    conflicting = (lowest != highest)[sizes > 1]
+    sizes = sizes[sizes > 1]
     listed = []
     for group in np.lexsort((order[starts], -sizes, ~conflicting))[:_LISTED].tolist():
         members = order[starts[group] : starts[group] + sizes[group]]
@@ -127,9 +140,10 @@ def is_tested_on_training(job: Job, counts: Counts) -> bool:
     That every test row repeats a training row is not enough: with few distinct rows, as in a table
     of categories, fresh data does so too.
     """
-    model, totals = job.model, counts.totals
+    model = job.model
+    totals = counts.totals
     labelled = totals.get("labelled", 0)
-    if job.spec.scores_itself or model.training is None or not labelled:
+    if job.spec.has_no_test_set or model.training is None or not labelled:
         return False
     held_out = model.unsampled_rows + (model.validation.count if model.validation else 0)
     test_rows = totals["scored"] + sum(counts.reasons.values())

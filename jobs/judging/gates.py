@@ -21,7 +21,9 @@ def judge(
     report: Report, results: Results, measures: StrictMeasures
 ) -> tuple[Gate | None, Drift | None]:
     """The gates' verdict and the drift from the baseline, each None if it was not asked for."""
-    spec, checks, drift = results.job.spec, [], None
+    spec = results.job.spec
+    checks = []
+    drift = None
     if spec.min_accuracy is not None:
         minimum = Requirement("accuracy", None, spec.min_accuracy)
         checks.append(_required("min_accuracy", minimum, report, measures))
@@ -68,9 +70,13 @@ def _required(
     if (value := measures.value(requirement)) is None:
         return _failed(name, f"{title} is undefined for these rows, so it cannot be judged.")
     if requirement.is_upper_bound:
-        passed, miss, limit = value <= bound, "is over", "maximum"
+        passed = value <= bound
+        miss = "is over"
+        limit = "maximum"
     else:
-        passed, miss, limit = value >= bound, "is under", "minimum"
+        passed = value >= bound
+        miss = "is under"
+        limit = "minimum"
     form = ".4f" if requirement.needs_scores else ".2%"
     rejected = report["rows"]["rejected"]
     aside = f", with {counted(rejected, 'rejected row')} as wrong," if rejected else ""
@@ -112,7 +118,9 @@ def _no_drop(report: Report, baseline: Results, results: Results) -> Check:
 
 
 def _no_drift(drift: Drift) -> Check:
-    baseline, limit, measures = drift["baseline"], drift["limit"], drift["measures"]
+    baseline = drift["baseline"]
+    limit = drift["limit"]
+    measures = drift["measures"]
     if not measures:
         return _failed("drift", f"Job {baseline} has no predictions to compare with this job's.")
     moved = [

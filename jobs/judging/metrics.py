@@ -38,7 +38,9 @@ class ClassCounts(NamedTuple):
 
 def metrics(results: Results, counts: Counts, ranking: Ranking) -> schema.Metrics:
     """A job without scores, labels or classes has the same keys, with None or nothing in them."""
-    job, totals, classes = results.job, counts.totals, results.classes
+    job = results.job
+    totals = counts.totals
+    classes = results.classes
     labelled, correct = totals.get("labelled", 0), totals.get("correct", 0)
     per_class = class_counts(results, counts)
     judged = [cell for cell in _cells(results, counts) if cell.true >= 0]

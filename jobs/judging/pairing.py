@@ -35,7 +35,8 @@ class Verdicts:
     """A job's labelled and rejected rows."""
 
     def __init__(self, results: Results) -> None:
-        self.results, job_id = results, results.job.id
+        self.results = results
+        job_id = results.job.id
         if prediction_column(0) not in results.facts.columns:
             raise InputError(f"Job {job_id} has no predictions, so it cannot be compared.")
         self.ids = pa.ipc.read_schema(pa.py_buffer(results.facts.id_schema))
@@ -59,7 +60,8 @@ class Verdicts:
     def __iter__(self) -> Iterator[tuple[pa.Table, Array]]:
         """Those rows of each result, and their verdicts."""
         for result in self.results:
-            table, verdicts = result.table, np.zeros(len(result.table), _VERDICT)
+            table = result.table
+            verdicts = np.zeros(len(result.table), _VERDICT)
             verdicts["row"] = to_numpy(table["row"])
             verdicts["truth"] = self.results.true_classes(result)
             verdicts["prediction"] = to_numpy(table[prediction_column(0)])
@@ -159,17 +161,20 @@ def _hashes(column: pa.Array, *, as_integers: bool) -> Array:
 
 def _pair(by: str, a: Verdicts, b: Verdicts, keys_a: Keys, keys_b: Keys) -> Pairs | None:
     """None if no key is in both jobs."""
-    pairs, count = Pairs(by), min(256, 1 + max(a.counts[1], b.counts[1]) // _ROWS_AT_ONCE)
+    pairs = Pairs(by)
+    count = min(256, 1 + max(a.counts[1], b.counts[1]) // _ROWS_AT_ONCE)
     class_in_a = np.array([*match_classes(b.results.classes, a.results.classes)[0], -1])
     for ours, theirs in zip(_dealt(a, keys_a, count), _dealt(b, keys_b, count), strict=True):
         if not np.array_equal(ours["key"], theirs["key"]):
             _, in_a, in_b = np.intersect1d(ours["key"], theirs["key"], True, return_indices=True)
-            ours, theirs = ours.take(in_a), theirs.take(in_b)
+            ours = ours.take(in_a)
+            theirs = theirs.take(in_b)
         was_right, is_right = _are_right(ours), _are_right(theirs)
         pairs.rows += len(ours)
         pairs.lost += int(np.count_nonzero(was_right & ~is_right))
         pairs.gained += int(np.count_nonzero(is_right & ~was_right))
-        truth_a, truth_b = ours["truth"], class_in_a[theirs["truth"]]
+        truth_a = ours["truth"]
+        truth_b = class_in_a[theirs["truth"]]
         pairs.labels_agree &= bool(((truth_a == truth_b) | (truth_a < 0) | (truth_b < 0)).all())
         flipped = was_right != is_right
         flips = np.vstack([pairs.flips, np.column_stack([ours[flipped], theirs[flipped]])])

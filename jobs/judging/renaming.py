@@ -24,7 +24,8 @@ _LONGEST_LINE = 800
 
 
 def renaming_doubt(results: Results, counts: Counts, roc_auc: float | None) -> Renaming | None:
-    reading, classes = results.job.model.reading, results.classes
+    reading = results.job.model.reading
+    classes = results.classes
     if (
         reading is None
         or reading.evidence not in (None, "--positive")
@@ -40,10 +41,15 @@ def renaming_doubt(results: Results, counts: Counts, roc_auc: float | None) -> R
     could_gain = recalls.trace() < recalls.max(axis=1).sum() - 1e-9
     if could_gain and _is_beyond_chance(confusion):
         present = np.count_nonzero(confusion.any(axis=1))
-        best, measure = _best_renaming(recalls), "a balanced accuracy"
-        before, after = recalls.trace() / present, (recalls.trace() + _gain(recalls)) / present
+        best = _best_renaming(recalls)
+        measure = "a balanced accuracy"
+        before = recalls.trace() / present
+        after = (recalls.trace() + _gain(recalls)) / present
     elif roc_auc is not None and _is_under_chance(roc_auc, *confusion.sum(axis=1).tolist()):
-        best, measure, before, after = np.array([1, 0]), "a ROC-AUC", roc_auc, 1 - roc_auc
+        best = np.array([1, 0])
+        measure = "a ROC-AUC"
+        before = roc_auc
+        after = 1 - roc_auc
     else:
         return None
 

@@ -20,8 +20,12 @@ from shardscore.jobs.results import Results, split_rejected
 
 class StrictMeasures:
     def __init__(self, report: Report, results: Results, counts: Counts, ranking: Ranking) -> None:
-        self._report, self._results, self._counts, self._ranking = report, results, counts, ranking
-        self._labelled, self._rejected = report["labelled"], report["rows"]["rejected"]
+        self._report = report
+        self._results = results
+        self._counts = counts
+        self._ranking = ranking
+        self._labelled = report["labelled"]
+        self._rejected = report["rows"]["rejected"]
 
     @property
     def accuracy(self) -> float | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardscore.errors import DamagedFileError, InputError
-from shardscore.jobs.context import Host as Host
+from shardscore.jobs.context import StepContext as StepContext
 from shardscore.jobs.job import PREDICTIONS, Job
 from shardscore.jobs.plan import Model, Setup
 from shardscore.jobs.spec import JobSpec
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shardscore.storage.readers import Batch, Source
 
 
-class LostProductError(DamagedFileError):
+class LostFitError(DamagedFileError):
     """A fitted file is missing or damaged. The runner removes it, so that it is made again."""
 
     def __init__(self, path: str) -> None:
@@ -113,29 +113,29 @@ class Kind(ABC):
         """A batch of the test set, with the features that the predictor is to get."""
         return batch
 
-    def encode(self, job: Job, shard: int, host: Host) -> None:
+    def encode(self, job: Job, shard: int, context: StepContext) -> None:
         """Do an `encode` step, and write its product."""
         raise NotImplementedError
 
-    def prepare(self, job: Job, setup: Setup, host: Host) -> Setup:
+    def prepare(self, job: Job, setup: Setup, context: StepContext) -> Setup:
         """Do the `prepare` step, and return the setup to score with."""
         if not setup.spec.tune:
             return setup
         from shardscore.jobs.tuning import tune
 
-        return self.complete(job, tune(job, setup, self.trials(job, setup, host), host))
+        return self.complete(job, tune(job, setup, self.trials(job, setup, context), context))
 
-    def trials(self, job: Job, setup: Setup, host: Host) -> Iterable[Trial]:
+    def trials(self, job: Job, setup: Setup, context: StepContext) -> Iterable[Trial]:
         """Out-of-fold predictors for all the settings that `--tune` chooses among."""
         raise NotImplementedError
 
-    def fit(self, job: Job, index: int, host: Host) -> None:
+    def fit(self, job: Job, index: int, context: StepContext) -> None:
         """Do a `fit` step: write the file `job.model.fitted[index]`."""
         raise NotImplementedError
 
     @abstractmethod
-    def load(self, job: Job, host: Host) -> Loaded:
-        """The predictor. This is called for each shard, so keep what is costly in `host.cached`."""
+    def load(self, job: Job, context: StepContext) -> Loaded:
+        """The predictor. This is called for each shard, so keep what is costly in `context.cached`."""
 
     def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
         """The settings behind each column of predictions, the main one first."""
@@ -148,7 +148,7 @@ class Kind(ABC):
         from shardscore.jobs.judging.findings import duplicates, fold_findings
 
         return {"duplicates": duplicates(job)} | (
-            fold_findings(job) if job.spec.scores_itself else {}
+            fold_findings(job) if job.spec.has_no_test_set else {}
         )
 
     def describe(self, report: dict[str, Any]) -> list[str]:

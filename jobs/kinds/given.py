@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardscore.errors import InputError
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
 from shardscore.jobs.kinds.own_record import describe_reading, report_reading
@@ -61,7 +61,7 @@ class Given(Kind):
 
         return with_class_indexes(batch, setup.model)
 
-    def load(self, job: Job, host: Host) -> Loaded:
+    def load(self, job: Job, context: StepContext) -> Loaded:
         from shardscore.models.own.scores import GivenPredictions
 
         assert job.model.reading

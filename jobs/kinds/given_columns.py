@@ -37,7 +37,7 @@ from shardscore.storage.columns import label_text
 from shardscore.storage.readers import Batch, Source
 from shardscore.storage.readers.columns.names import words
 from shardscore.storage.readers.columns.numbers import is_missing
-from shardscore.storage.readers.source import ask
+from shardscore.storage.readers.source import raise_if_ambiguous
 from shardscore.storage.schema import Label, Labels, Layout
 
 _SCORE_WORDS = {"p", "pr", "prob", "proba", "probability", "score", "logit", "pred", "y", "class"}
@@ -67,7 +67,8 @@ def given_model(source: Source, spec: JobSpec) -> Model:
     scale = _scale(contents, source, spec) if layout.width == 1 else None
     evidence = "--classes" if given else None
     if scale == "confidence" or not spec.scores:
-        outputs, evidence = given or contents.seen, evidence or "the predictions"
+        outputs = given or contents.seen
+        evidence = evidence or "the predictions"
     elif given:
         check_count(names, layout.width, "--scores")
         outputs = given
@@ -85,7 +86,9 @@ def given_model(source: Source, spec: JobSpec) -> Model:
 
 
 def _scale(contents: _Contents, source: Source, spec: JobSpec) -> Scale:
-    width, low, high = source.layout.width, contents.ranges[:, 0].min(), contents.ranges[:, 1].max()
+    width = source.layout.width
+    low = contents.ranges[:, 0].min()
+    high = contents.ranges[:, 1].max()
     if spec.model_scores == "confidence" and not (width == 1 and spec.prediction):
         raise InputError("--model-scores confidence needs --prediction, and one score for a row.")
     if spec.model_scores or not width:
@@ -113,7 +116,8 @@ def _scale(contents: _Contents, source: Source, spec: JobSpec) -> Scale:
 
 def _is_confidence(contents: _Contents, layout: Layout, spec: JobSpec) -> bool:
     """Whether a lone probability is the predicted class's own, and not always one class's."""
-    column, classes = layout.features[0][0], contents.seen.values
+    column = layout.features[0][0]
+    classes = contents.seen.values
     named = _class_in_name(column, classes)
     if not spec.prediction or named is not None:
         return False
@@ -147,7 +151,8 @@ def _class_in_name(column: str, classes: list[Label]) -> Label | None:
     A short name can stand in a column's by chance, as in `fold0` or `no_show`, so it counts only
     beside words for a score.
     """
-    name, found = f" {' '.join(words(column))} ", defaultdict(list)
+    name = f" {' '.join(words(column))} "
+    found = defaultdict(list)
     for label in classes:
         phrase = f" {' '.join(words(label_text(label)))} "
         before, match, after = name.rpartition(phrase)
@@ -166,7 +171,8 @@ def _lone_score_last(
 ) -> tuple[Labels, str | None]:
     """The two classes with that of the lone score second, and what showed which it is."""
     column = layout.features[0][0]
-    named, higher = _class_in_name(column, two.values), _higher_class(contents)
+    named = _class_in_name(column, two.values)
+    higher = _higher_class(contents)
     claims = {
         "the column's name": named if higher in (None, named) else None,
         "--classes": two.values[1] if evidence else None,
@@ -187,7 +193,8 @@ def _lone_score_last(
 
 def with_class_indexes(batch: Batch, model: Model) -> Batch:
     """Put each row's predicted class before its scores."""
-    indexes, problems = np.full(len(batch.features), NO_PREDICTION, np.float32), batch.problems
+    indexes = np.full(len(batch.features), NO_PREDICTION, np.float32)
+    problems = batch.problems
     for column in model.layout.predictions:
         book = LabelBook(batch.origin, model.classes.values)
         codes = book.encode(batch.columns[column], untyped=column in batch.untyped)
@@ -203,7 +210,8 @@ def with_class_indexes(batch: Batch, model: Model) -> Batch:
 def _read(source: Source, spec: JobSpec) -> _Contents:
     predictions, labels = LabelBook(source.name), LabelBook(source.name)
     rows_of_prediction, rows_of_label = Counter[int](), Counter[int]()
-    lows, highs = np.full(MOST_CLASSES + 1, np.inf), np.full(MOST_CLASSES + 1, -np.inf)
+    lows = np.full(MOST_CLASSES + 1, np.inf)
+    highs = np.full(MOST_CLASSES + 1, -np.inf)
     probable_rows = scored_rows = 0
     for batch in source.batches():
         codes = np.full(len(batch.features), -1)
@@ -222,9 +230,11 @@ def _read(source: Source, spec: JobSpec) -> _Contents:
     predicted = _without_missing(found)
     if "many-classes" not in spec.accept:
         where = f"column {spec.prediction!r} of {source.name}"
-        ask(check_classes({v: rows_of_prediction[at] for at, v in enumerate(found.values)}, where))
+        raise_if_ambiguous(
+            check_classes({v: rows_of_prediction[at] for at, v in enumerate(found.values)}, where)
+        )
         sizes = {value: rows_of_label[at] for at, value in enumerate(labels.labels().values)}
-        ask(check_classes(sizes, source.name))
+        raise_if_ambiguous(check_classes(sizes, source.name))
     kept = [at for at, v in enumerate(found.values) if predicted is found or not is_missing(str(v))]
     return _Contents(
         predicted,
@@ -255,7 +265,8 @@ def _joined(predicted: Labels, labels: Labels) -> Labels:
     if len(others) == len(labels.values):
         return predicted
     # Labels such as 250.1 and 250.10 stay apart, although both equal one prediction.
-    sharers, spelled = Counter(places), set(map(label_text, predicted.values))
+    sharers = Counter(places)
+    spelled = set(map(label_text, predicted.values))
     others += [
         label
         for label, place in zip(labels.values, places, strict=True)
@@ -277,7 +288,8 @@ def _with_or_without_point(text: str) -> tuple[str, ...]:
 
 def _classes_of_scores(contents: _Contents, layout: Layout) -> tuple[Labels, str | None]:
     """The class of each score, and the evidence: the columns' names, or else none but order."""
-    columns, count = [name for name, _ in layout.features], max(2, layout.width)
+    columns = [name for name, _ in layout.features]
+    count = max(2, layout.width)
     numbers: list[Label] = list(range(count))
     named = [as_labels(names) for names in _endings(columns) if len(names) == count]
     candidates = list(named)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from shardscore.errors import InputError
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import NEIGHBOURS, Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost, Trial
 from shardscore.jobs.plan import Setup
@@ -43,9 +43,10 @@ class Knn(Kind):
         return prepared._replace(needs_preparing=prepared.needs_preparing or validates)
 
     def complete(self, job: Job, setup: Setup) -> Setup:
-        spec, model = setup.spec, setup.model
+        spec = setup.spec
+        model = setup.model
         assert model.training
-        left_out = model.largest_fold if spec.tune or spec.scores_itself else 0
+        left_out = model.largest_fold if spec.tune or spec.has_no_test_set else 0
         if (k := max(spec.k)) > (rows := model.training.count - left_out):
             where = {0: "", 1: " besides the one being scored"}.get(
                 left_out, " outside its largest fold"
@@ -63,32 +64,32 @@ class Knn(Kind):
         compared = min(rows, 256 * 2 ** min(width, 32))
         return RowCost(min(1e-4, 1e-6 + compared * width / _COMPARISONS_A_SECOND), outputs)
 
-    def trials(self, job: Job, setup: Setup, host: Host) -> Iterator[Trial]:
+    def trials(self, job: Job, setup: Setup, context: StepContext) -> Iterator[Trial]:
         """One search for each scaling and metric serves every k and weighting."""
         from shardscore.jobs.kinds.knn_loading import classifier
 
         for scale, metric in product(setup.spec.scalings, setup.spec.metrics):
             spec = replace(setup.spec, scale=scale, metric=metric)
-            predictor = classifier(job, replace(setup, spec=spec), host, by_folds=True)
+            predictor = classifier(job, replace(setup, spec=spec), context, by_folds=True)
             shared = {"metric": metric, "scale": scale}
             yield Trial([variant | shared for variant in self.variants(spec)], predictor)
 
-    def prepare(self, job: Job, setup: Setup, host: Host) -> Setup:
+    def prepare(self, job: Job, setup: Setup, context: StepContext) -> Setup:
         """After any tuning, score the rows that were held out."""
-        setup = super().prepare(job, setup, host)
+        setup = super().prepare(job, setup, context)
         if setup.model.validation is None:
             return setup
         from shardscore.jobs.kinds.knn_loading import classifier
         from shardscore.jobs.tuning import validate
 
-        predictor = classifier(job, setup, host, by_folds=False)
-        return validate(job, setup, Trial(self.variants(setup.spec), predictor), host)
+        predictor = classifier(job, setup, context, by_folds=False)
+        return validate(job, setup, Trial(self.variants(setup.spec), predictor), context)
 
-    def load(self, job: Job, host: Host) -> Loaded:
+    def load(self, job: Job, context: StepContext) -> Loaded:
         from shardscore.jobs.kinds.knn_loading import classifier
 
-        predictor = classifier(job, job.setup, host, by_folds=job.spec.scores_itself)
-        return on_engine(predictor, job, host)
+        predictor = classifier(job, job.setup, context, by_folds=job.spec.has_no_test_set)
+        return on_engine(predictor, job, context)
 
     def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
         return [{"k": k, "weights": weights} for k, weights in spec.variants]
@@ -99,19 +100,22 @@ class Knn(Kind):
         return [*words, "balanced classes"] if options.get("class_weight") else words
 
 
-def on_engine(predictor: Any, job: Job, host: Host) -> Loaded:
+def on_engine(predictor: Any, job: Job, context: StepContext) -> Loaded:
     from shardscore.jobs.kinds.knn_loading import engine_for
 
-    engine = engine_for(job.setup, host)
-    return Loaded(predictor, engine, host.resources.device if engine == "tensorflow" else "cpu")
+    engine = engine_for(job.setup, context)
+    return Loaded(predictor, engine, context.resources.device if engine == "tensorflow" else "cpu")
 
 
 class Neighbours(Knn):
     name = "neighbours"
     options = ("k", "metric", "scale", "engine")
-    trains, takes_folds, needs_labels = False, False, False
+    trains = False
+    takes_folds = False
+    needs_labels = False
     purpose = "the neighbours command"
-    output, command = NEIGHBOURS, "neighbours"
+    output = NEIGHBOURS
+    command = "neighbours"
 
     def claims(self, options: Mapping[str, Any]) -> bool:
         return options.get("model") == self.name
@@ -133,11 +137,11 @@ class Neighbours(Knn):
     def model_input(self, batch: "Batch", setup: Setup) -> "Batch":
         return dataclasses.replace(batch, labels=None)
 
-    def load(self, job: Job, host: Host) -> Loaded:
+    def load(self, job: Job, context: StepContext) -> Loaded:
         from shardscore.jobs.kinds.knn_loading import Searches
 
-        searches = Searches.load(job, job.setup, host, by_folds=job.spec.scores_itself)
-        return on_engine(searches.nearest_rows(), job, host)
+        searches = Searches.load(job, job.setup, context, by_folds=job.spec.has_no_test_set)
+        return on_engine(searches.nearest_rows(), job, context)
 
     def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
         return [{"k": spec.k[0]}]

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from shardscore.array_type import Array
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
 from shardscore.jobs.plan import Rows, Setup
 from shardscore.jobs.training_set import load_folds, load_rows
@@ -24,9 +24,9 @@ from shardscore.models.prediction import Predictor
 from shardscore.storage import host_cache
 
 
-def engine_for(setup: Setup, host: Host) -> str:
+def engine_for(setup: Setup, context: StepContext) -> str:
     if setup.spec.engine == "auto":
-        return "tensorflow" if host.resources.device == "gpu" else "numba"
+        return "tensorflow" if context.resources.device == "gpu" else "numba"
     return setup.spec.engine
 
 
@@ -36,13 +36,17 @@ class Searches:
     def __init__(
         self, job: Job, setup: Setup, engine: str, resources: Resources, *, by_folds: bool
     ) -> None:
-        spec, training = setup.spec, setup.model.training
+        spec = setup.spec
+        training = setup.model.training
         assert training
         self._features, labels = load_rows(job, training)
         self.labels = labels.astype(np.int32)
-        self._hash, self._is_scaled = training.features.hash, spec.scaling != "none"
-        self._job_id, self._lock = "", threading.Lock()
-        k, self.filter = max(spec.k), None
+        self._hash = training.features.hash
+        self._is_scaled = spec.scaling != "none"
+        self._job_id = ""
+        self._lock = threading.Lock()
+        k = max(spec.k)
+        self.filter = None
         scaling = fit_scaling(self._features, spec.scaling, resources=resources)
         new_search = partial(
             NeighbourSearch, metric=spec.distance, scale=scaling, engine=engine, resources=resources
@@ -59,17 +63,19 @@ class Searches:
         self._search = new_search(self._features, k=k, cache=self._index_file)
 
     @classmethod
-    def load(cls, job: Job, setup: Setup, host: Host, *, by_folds: bool) -> "Searches":
-        spec, model, engine = setup.spec, setup.model, engine_for(setup, host)
+    def load(cls, job: Job, setup: Setup, context: StepContext, *, by_folds: bool) -> "Searches":
+        spec = setup.spec
+        model = setup.model
+        engine = engine_for(setup, context)
         assert model.training
         stored = msgspec.json.encode((model.training, model.folds if by_folds else None))
         host_bytes, device_bytes = NeighbourSearch.memory_bytes(
-            *_extent(model.training), engine, host.resources
+            *_extent(model.training), engine, context.resources
         )
-        searches = host.cached(
+        searches = context.cached(
             job,
             (stored, engine, max(spec.k), spec.distance, spec.scaling),
-            lambda: cls(job, setup, engine, host.resources, by_folds=by_folds),
+            lambda: cls(job, setup, engine, context.resources, by_folds=by_folds),
             host_bytes=host_bytes,
             device_bytes=device_bytes,
         )
@@ -80,8 +86,9 @@ class Searches:
         """Tell the searches of a new job's size, so that they build an index only if it pays."""
         with self._lock:
             if job.id != self._job_id:
-                account, self._job_id = job.account(), job.id
-                rows = account.rows if account else job.plan.expected_rows
+                input_summary = job.input_summary()
+                self._job_id = job.id
+                rows = input_summary.rows if input_summary else job.plan.expected_rows
                 self._search.expected_queries = len(self.labels) if self.filter else rows
 
     def nearest_rows(self, fold: int | None = None) -> NearestRows:
@@ -104,8 +111,9 @@ def _extent(training: Rows) -> tuple[list[int], int]:
     return training.features.shape, np.dtype(training.features.dtype).itemsize
 
 
-def classifier(job: Job, setup: Setup, host: Host, *, by_folds: bool) -> Predictor:
-    spec, searches = setup.spec, Searches.load(job, setup, host, by_folds=by_folds)
+def classifier(job: Job, setup: Setup, context: StepContext, *, by_folds: bool) -> Predictor:
+    spec = setup.spec
+    searches = Searches.load(job, setup, context, by_folds=by_folds)
     rules = VotingRules(spec.variants, spec.temperature, spec.ties)
 
     def without(fold: int | None) -> KnnClassifier:
@@ -113,7 +121,7 @@ def classifier(job: Job, setup: Setup, host: Host, *, by_folds: bool) -> Predict
         labels: Array = searches.labels
         counted = labels if fold is None else labels[searches.training_folds != fold]
         weights = class_weights(counted, len(setup.model.classes.values), spec.class_weight)
-        return KnnClassifier(searches.nearest_rows(fold), labels, weights, rules, host.resources)
+        return KnnClassifier(searches.nearest_rows(fold), labels, weights, rules, context.resources)
 
     if not by_folds:
         return without(None)

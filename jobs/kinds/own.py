@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
 from shardscore.jobs.kinds.own_record import (
@@ -42,17 +42,19 @@ class Own(Kind):
         from shardscore.jobs.kinds.own_classes import Hints, class_names
         from shardscore.jobs.user_model import OwnModel
 
-        job, spec, host = submission.job, submission.spec, submission.host
+        job = submission.job
+        spec = submission.spec
+        context = submission.context
         if submission.earlier:
             model = submission.borrowed_model()
-            own = OwnModel(job, OwnRecord.of(model), host)
+            own = OwnModel(job, OwnRecord.of(model), context)
             if own.may_load:
                 own.require_as_tried()
             return Prepared(
                 model, submission.test_set(model.layout, **own.record.request_changes(spec))
             )
         names = class_names(spec.classes)
-        own = OwnModel.store(job, str(submission.model_file), host)
+        own = OwnModel.store(job, str(submission.model_file), context)
         test = submission.test_set(None, **own.record.request_changes(spec))
         layout = test.layout if test else Layout(features=[])
         model = Model(layout=layout, classes=Labels("int64", []))
@@ -67,17 +69,17 @@ class Own(Kind):
     def row_cost(self, setup: Setup) -> RowCost:
         return OwnRecord.of(setup.model).row_cost()
 
-    def prepare(self, job: Job, setup: Setup, host: Host) -> Setup:
+    def prepare(self, job: Job, setup: Setup, context: StepContext) -> Setup:
         from shardscore.jobs.user_model import OwnModel
 
-        own = OwnModel(job, OwnRecord.of(setup.model), host)
+        own = OwnModel(job, OwnRecord.of(setup.model), context)
         return replace(setup, model=_after_trial(own, setup.model, setup.spec))
 
-    def load(self, job: Job, host: Host) -> Loaded:
+    def load(self, job: Job, context: StepContext) -> Loaded:
         from shardscore.jobs.user_model import OwnModel
         from shardscore.models.own.trial import OwnClassifier
 
-        own = OwnModel(job, OwnRecord.of(job.model), host)
+        own = OwnModel(job, OwnRecord.of(job.model), context)
         assert job.model.reading
         classifier = OwnClassifier(own.tried(), job.model.reading)
         return Loaded(classifier, own.loaded().engine, own.loaded().device)
@@ -93,6 +95,7 @@ def _after_trial(own: "OwnModel", model: Model, spec: JobSpec) -> Model:
     """The model with its classes, which only the trial can tell."""
     from shardscore.jobs.kinds.own_classes import Hints, read_trial
 
-    outputs, hints = own.run_trial(classifies=True), msgspec.convert(model.details["hints"], Hints)
+    outputs = own.run_trial(classifies=True)
+    hints = msgspec.convert(model.details["hints"], Hints)
     classes, reading = read_trial(own.loaded(), outputs, own.record, spec, hints)
     return own.record.added_to(replace(model, classes=classes, reading=reading, details={}))

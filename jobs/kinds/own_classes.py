@@ -97,7 +97,8 @@ def read_trial(
     assert own.trial
     known = _own_classes(model.class_names)
     numbers = [int(n) for n in map(numeric_value, (known or hints.labels).values) if n is not None]
-    scores, answers = outputs.astype(np.float64), None
+    scores = outputs.astype(np.float64)
+    answers = None
     if own.trial.with_label or (not spec.model_scores and _are_classes(outputs, numbers)):
         scores, answers = scores[:, :-1], scores[:, -1]
     width = scores.shape[1]
@@ -113,9 +114,11 @@ def read_trial(
     evidence: str | None
     if given:
         check_count(hints.classes, 1 if width == 1 else len(codes), own.name)
-        named, evidence = given, "--classes"
+        named = given
+        evidence = "--classes"
     elif known or codes != list(range(len(codes))):
-        named, evidence = known or Labels("int64", list(codes)), "the model"
+        named = known or Labels("int64", list(codes))
+        evidence = "the model"
     else:
         named, evidence = _assumed_classes(len(codes), width, hints.labels, spec.positive)
     classes, places = in_job_order(named)
@@ -195,14 +198,16 @@ def _scale(scores: Array, spec: JobSpec, name: str) -> Scale:
 
 def _contradict(scores: Array, answers: Array, codes: list[int]) -> bool:
     """On most rows. A threshold other than a half is no contradiction."""
-    is_second, margins = answers == codes[-1], scores[:, -1] - scores[:, 0]
+    is_second = answers == codes[-1]
+    margins = scores[:, -1] - scores[:, 0]
     if len(codes) == 2 and 0 < is_second.mean() < 1:
         return bool(margins[is_second].mean() < margins[~is_second].mean())
     return bool((np.take(codes, scores.argmax(axis=1)) != answers).mean() > 0.5)
 
 
 def _without_contradiction(reading: Reading) -> Reading:
-    places, cause = reading.output_of_class, "since they contradict its label output"
+    places = reading.output_of_class
+    cause = "since they contradict its label output"
     if len(places) == 2:
         return replace(reading, output_of_class=places[::-1], note=f"scores negated, {cause}")
     return replace(reading, scale="none", note=f"scores dropped, {cause}")

@@ -50,7 +50,8 @@ class OwnRecord(msgspec.Struct, frozen=True, kw_only=True):
         """Whether nothing shows that two records' models give different outputs."""
         from shardscore.models.own.trial import outputs_agree
 
-        ours, theirs = self.trial, other.trial
+        ours = self.trial
+        theirs = other.trial
         assert ours
         assert theirs
         if (self.identity, ours.setup, ours.version) != (
@@ -101,6 +102,7 @@ def report_reading(model: Model) -> dict[str, Any]:
 
 
 def describe_reading(entry: dict[str, Any]) -> list[str]:
-    scale, evidence = entry["scores"], entry.get("classes_from")
+    scale = entry["scores"]
+    evidence = entry.get("classes_from")
     phrases = scale and f"scores read as {scale}", entry.get("scores_note")
     return list(filter(None, [*phrases, evidence and f"classes from {evidence}"]))

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from shardscore.errors import InputError
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost, Trial
 from shardscore.jobs.plan import Setup, model_path
@@ -44,14 +44,15 @@ class Softmax(Kind):
         return Prepared(model, submission.test_set(model.layout))
 
     def complete(self, job: Job, setup: Setup) -> Setup:
-        spec, model = setup.spec, setup.model
+        spec = setup.spec
+        model = setup.model
         if spec.folds == "loo":
             raise InputError("--folds loo would train a softmax for each row. Use --folds 10.")
         if model.training is None or (model.fitted and spec.model_from):
             return setup
         recipe = (model.training, model.validation, recipe_of(spec).key())
         fits: list[Any] = [recipe]
-        if spec.scores_itself:
+        if spec.has_no_test_set:
             fits = [(recipe, model.folds, fold) for fold in range(spec.fold_count)]
         paths = [model_path(msgspec.json.encode(fit)) for fit in fits]
         for path in paths:
@@ -61,25 +62,27 @@ class Softmax(Kind):
     def row_cost(self, setup: Setup) -> RowCost:
         return RowCost(setup.model.layout.width * len(setup.model.classes.values) * 2e-11)
 
-    def trials(self, job: Job, setup: Setup, host: Host) -> Iterator[Trial]:
+    def trials(self, job: Job, setup: Setup, context: StepContext) -> Iterator[Trial]:
         from shardscore.jobs.kinds.weights import fitted_by_folds
 
         penalties = setup.spec.c if setup.spec.solver == "lbfgs" else setup.spec.c[:1]
         for scale, c in product(setup.spec.scalings, penalties):
             recipe = replace(recipe_of(setup.spec), scaling=scale, c=(c,))
-            yield Trial([{"scale": scale, "c": c}], fitted_by_folds(job, setup.model, recipe, host))
+            yield Trial(
+                [{"scale": scale, "c": c}], fitted_by_folds(job, setup.model, recipe, context)
+            )
 
-    def fit(self, job: Job, index: int, host: Host) -> None:
+    def fit(self, job: Job, index: int, context: StepContext) -> None:
         from shardscore.jobs.kinds.weights import fit_weights, write_weights
 
-        fold = index if job.spec.scores_itself else None
-        weights = fit_weights(job, job.model, recipe_of(job.spec), fold, host)
+        fold = index if job.spec.has_no_test_set else None
+        weights = fit_weights(job, job.model, recipe_of(job.spec), fold, context)
         write_weights(job.store, job.model.fitted[index], weights)
 
-    def load(self, job: Job, host: Host) -> Loaded:
+    def load(self, job: Job, context: StepContext) -> Loaded:
         from shardscore.jobs.kinds.weights import stored_predictor
 
-        return Loaded(stored_predictor(job, host))
+        return Loaded(stored_predictor(job, context))
 
     def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
         return [{"solver": spec.solver}]
@@ -108,7 +111,7 @@ class Softmax(Kind):
     def exports(self, job: Job) -> dict[str, Callable[[Any], object]]:
         from shardscore.jobs.kinds.weights import export_npz, read_weights
 
-        if job.spec.scores_itself:  # Each of its models lacks a fold.
+        if job.spec.has_no_test_set:  # Each of its models lacks a fold.
             return {}
         weights = read_weights(job.store, (job.model.fitted or job.model.files)[0])
         return {"model.npz": lambda file: export_npz(weights, job.model, file)}

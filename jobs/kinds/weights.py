@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from shardscore.array_type import Array
 from shardscore.errors import DamagedFileError, InputError
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import LostProductError
+from shardscore.jobs.kinds.base import LostFitError
 from shardscore.jobs.labels import LabelBook, in_order
 from shardscore.jobs.plan import Model, model_path
 from shardscore.jobs.training_set import load_folds, load_rows
@@ -68,7 +68,8 @@ def import_npz(job: Job, path: str) -> Model:
     weights, bias = _oriented(arrays, path)
     book = LabelBook(path)
     given = labels_from(arrays.get("classes", np.arange(len(bias))), f"classes in {path}")
-    codes, found = book.encode(given, untyped=False), book.labels()
+    codes = book.encode(given, untyped=False)
+    found = book.labels()
     if codes.tolist() != list(range(len(bias))):
         raise InputError(f"{path} must have {len(bias)} distinct classes, one for each bias.")
     classes = in_order(found.values)
@@ -80,7 +81,8 @@ def import_npz(job: Job, path: str) -> Model:
         if widths.shape != (names.size,) or widths.sum() != len(weights):
             raise InputError(f"feature_names in {path} must name its {len(weights)} features.")
         layout = Layout(features=list(zip(map(str, names.flat), map(int, widths), strict=True)))
-    weights, bias = np.ascontiguousarray(weights[:, order]), bias[order]
+    weights = np.ascontiguousarray(weights[:, order])
+    bias = bias[order]
     stored = model_path(f"{len(bias)}".encode() + weights.tobytes() + bias.tobytes())
     if job.must_write(stored):
         write_weights(job.store, stored, Weights(weights, bias, np.empty(0, np.uint64), {}))
@@ -96,7 +98,8 @@ def _oriented(arrays: dict[str, Array], path: str) -> tuple[Array, Array]:
             f"{path} holds {', '.join(arrays)}. It needs numeric arrays named weights (features by "
             "classes) and bias, and may have classes."
         )
-    weights, bias = np.atleast_2d(arrays[key]).astype(float), offsets.reshape(-1).astype(float)
+    weights = np.atleast_2d(arrays[key]).astype(float)
+    bias = offsets.reshape(-1).astype(float)
     if weights.shape[-1] != len(bias) or (key == "coef" and len(weights) == len(bias)):
         weights = weights.T
     if weights.ndim != 2 or weights.shape[1] != len(bias):
@@ -110,46 +113,51 @@ def _oriented(arrays: dict[str, Array], path: str) -> tuple[Array, Array]:
     return weights, bias
 
 
-def fit_weights(job: Job, model: Model, recipe: Recipe, fold: int | None, host: Host) -> Weights:
+def fit_weights(
+    job: Job, model: Model, recipe: Recipe, fold: int | None, context: StepContext
+) -> Weights:
     """On the whole training set, or on all but one fold."""
     from shardscore.models.softmax.train import train
 
     assert model.training
-    training, classes = load_rows(job, model.training), len(model.classes.values)
+    training = load_rows(job, model.training)
+    classes = len(model.classes.values)
     validation = load_rows(job, model.validation) if model.validation else None
     rows = None if fold is None else np.flatnonzero(load_folds(job, model)[1] != fold)
-    weights, bias, account = train(training, validation, classes, recipe, host.resources, rows=rows)
-    prints = fingerprints(training[0], host.resources)
-    return Weights(weights, bias, np.sort(prints if rows is None else prints[rows]), account)
+    weights, bias, fit_log = train(
+        training, validation, classes, recipe, context.resources, rows=rows
+    )
+    prints = fingerprints(training[0], context.resources)
+    return Weights(weights, bias, np.sort(prints if rows is None else prints[rows]), fit_log)
 
 
-def fitted_by_folds(job: Job, model: Model, recipe: Recipe, host: Host) -> Predictor:
+def fitted_by_folds(job: Job, model: Model, recipe: Recipe, context: StepContext) -> Predictor:
     """An out-of-fold predictor whose weights are fitted now, and not stored."""
     fold_of_row, folds = load_folds(job, model)
     predictors = {
-        fold: _predictor(fit_weights(job, model, recipe, fold, host), host)
+        fold: _predictor(fit_weights(job, model, recipe, fold, context), context)
         for fold in np.unique(folds).tolist()
     }
     return OutOfFold(fold_of_row, predictors.__getitem__)
 
 
-def stored_predictor(job: Job, host: Host) -> Predictor:
+def stored_predictor(job: Job, context: StepContext) -> Predictor:
     model = job.model
     paths = model.fitted or model.files
 
     def load() -> Predictor:
-        predictors = [_predictor(_read(job, path), host) for path in paths]
-        if job.spec.scores_itself:
+        predictors = [_predictor(_read(job, path), context) for path in paths]
+        if job.spec.has_no_test_set:
             return OutOfFold(load_folds(job, model)[0], predictors.__getitem__)
         return predictors[0]
 
     rows, width = model.training.features.shape if model.training else (0, model.layout.width)
     size = 8 * (2 * width * len(model.classes.values) + rows) * len(paths)
-    return host.cached(job, tuple(paths), load, host_bytes=size)
+    return context.cached(job, tuple(paths), load, host_bytes=size)
 
 
-def _predictor(stored: Weights, host: Host) -> Predictor:
-    return SoftmaxModel(stored.weights, stored.bias, stored.fingerprints, host.resources)
+def _predictor(stored: Weights, context: StepContext) -> Predictor:
+    return SoftmaxModel(stored.weights, stored.bias, stored.fingerprints, context.resources)
 
 
 def _read(job: Job, path: str) -> Weights:
@@ -157,5 +165,5 @@ def _read(job: Job, path: str) -> Weights:
         return read_weights(job.store, path)
     except (DamagedFileError, FileNotFoundError):
         if path in job.model.fitted:
-            raise LostProductError(path) from None
+            raise LostFitError(path) from None
         raise job.store.damaged(path, "missing or altered") from None

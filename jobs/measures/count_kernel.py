@@ -19,7 +19,8 @@ def bin_confidences(
 
     Confidence and loss are summed in whole multiples of 1 / `unit`.
     """
-    loss, count = 0, len(bins)
+    loss = 0
+    count = len(bins)
     for row in range(len(truth)):
         if truth[row] >= 0:
             place = np.uint64(max(0, min(int(confidence[row] * count), count - 1)))

@@ -86,8 +86,10 @@ def count_scores(job: Job, shard: int, table: pa.Table, truth: Array, scores: Sc
 
     Of the `scores`, only the predictions must be there.
     """
-    predicted, known = scores["prediction_0"], len(job.model.classes.values)
-    labelled, right = truth >= 0, predicted == truth
+    predicted = scores["prediction_0"]
+    known = len(job.model.classes.values)
+    labelled = truth >= 0
+    right = predicted == truth
     totals = {"scored": len(truth), "labelled": _count(labelled), "correct": _count(right)}
     for name in ("tied", "repeat"):
         if (mask := scores.get(name)) is not None:
@@ -144,7 +146,8 @@ def _count_pairs(truth: Array, predicted: Array, known: int) -> dict[int, int]:
 
 def _count_slice(column: pa.ChunkedArray, labelled: Array, right: Array) -> dict[str, list[int]]:
     encoded = single_chunk(column).dictionary_encode(null_encoding="encode")
-    codes, values = to_numpy(encoded.indices), encoded.dictionary.to_pylist()
+    codes = to_numpy(encoded.indices)
+    values = encoded.dictionary.to_pylist()
     counts = [
         np.bincount(part, minlength=len(values)) for part in (codes, codes[labelled], codes[right])
     ]

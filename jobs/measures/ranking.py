@@ -83,7 +83,8 @@ class _Magnitudes:
             self._order(bits[: len(keys)], out=keys)
             keys <<= _ONE
             keys |= marks[: len(keys)]
-            self._filled, self._is_sorted = self._filled + len(keys), False
+            self._filled = self._filled + len(keys)
+            self._is_sorted = False
             bits, marks = bits[len(keys) :], marks[len(keys) :]
 
     def _last_run(self) -> Array:
@@ -98,7 +99,8 @@ class _Magnitudes:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         self._file.write(self._last_run().data)
-        self._filled, self._runs = 0, self._runs + 1
+        self._filled = 0
+        self._runs = self._runs + 1
 
     def steps(self) -> Iterator[Steps]:
         rows_before = marked_before = 0
@@ -112,7 +114,8 @@ class _Magnitudes:
                 floats = (self._order(values[ends]) & np.uint64(2**63 - 1)).view(np.float64)
                 marked_at_ends = marked[ends]
                 yield Steps(floats, ends + (rows_before + 1) - marked_at_ends, marked_at_ends)
-            rows_before, marked_before = rows_before + len(keys), int(marked[-1])
+            rows_before = rows_before + len(keys)
+            marked_before = int(marked[-1])
 
     def _blocks(self) -> Iterator[tuple[Array, np.uint64 | None]]:
         """The keys in order, each block with the key that follows it."""
@@ -178,11 +181,14 @@ def add_scores(ranking: Ranking, result: ShardResult, facts: TestFacts) -> None:
 
 def areas(ranking: Ranking, *, negatives_first: int = 0, positives_missed: int = 0) -> Areas:
     """The ranking must hold both classes. Rejected rows can be added as wrong as they can be."""
-    twice_area, precision_sum, points = 0, 0.0, []
+    twice_area = 0
+    precision_sum = 0.0
+    points = []
     false_before = true_before = 0
     false_levels, true_levels = _levels(ranking.unmarked), _levels(ranking.marked)
     for steps in ranking.steps():
-        false, true = steps.unmarked, steps.marked
+        false = steps.unmarked
+        true = steps.marked
         new_false = np.diff(false, prepend=false_before)
         new_true = np.diff(true, prepend=true_before)
         twice_area += 2 * int(new_false @ true) - int(new_false @ new_true)
@@ -215,7 +221,8 @@ def curves(points: Steps, positive: Label, *, are_logits: bool) -> Curves:
     thresholds = points.values
     if are_logits:  # A hair low, so that a row's own probability is at or over its threshold.
         thresholds = np.exp(-np.logaddexp(0, -thresholds)) * (1 - 1e-13)
-    false, true = points.unmarked, points.marked
+    false = points.unmarked
+    true = points.marked
     return {
         "positive": positive,
         "threshold": thresholds.tolist(),

@@ -22,7 +22,9 @@ def wilson(correct: int, rows: int) -> list[float] | None:
 
 def paired_interval(lost: int, gained: int, rows: int) -> list[float]:
     """For (gained - lost) / rows, by Agresti and Min's method: half a row added to each cell."""
-    change, changed, total = gained - lost, lost + gained + 1, rows + 2
+    change = gained - lost
+    changed = lost + gained + 1
+    total = rows + 2
     half = _Z * math.sqrt(changed - change**2 / total) / total
     return [max(-1.0, change / total - half), min(1.0, change / total + half)]
 
@@ -103,7 +105,8 @@ def fisher_two_sided(correct_a: int, rows_a: int, correct_b: int, rows_b: int) -
 
 def holm(p_values: Sequence[float]) -> list[float]:
     """The p-values, corrected for having made this many tests."""
-    corrected, highest = list(p_values), 0.0
+    corrected = list(p_values)
+    highest = 0.0
     for done, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         highest = max(highest, (len(p_values) - done) * p_values[index])
         corrected[index] = min(1.0, highest)

@@ -75,7 +75,8 @@ def check_requirements(spec: JobSpec, classes: list[Label]) -> None:
 
 def positive_class(setup: Setup, support: Sequence[int] = (0, 0)) -> tuple[int, bool]:
     """Its index, and whether more than its rarity shows it. `support` is each class's rows."""
-    two, reading = setup.model.classes.values, setup.model.reading
+    two = setup.model.classes.values
+    reading = setup.model.reading
     if setup.spec.positive is not None:
         return match_classes([setup.spec.positive], two)[0][0], True
     lone = reading.lone_class if reading else None
@@ -88,7 +89,8 @@ def positive_class(setup: Setup, support: Sequence[int] = (0, 0)) -> tuple[int, 
 
 def check_positive(setup: Setup, support: Sequence[int] = (0, 0)) -> None:
     """Refuse a `--positive` that cannot hold, and ask for one if a gate depends on it."""
-    spec, classes = setup.spec, setup.model.classes.values
+    spec = setup.spec
+    classes = setup.model.classes.values
     if spec.positive is not None and len(classes) != 2:
         raise InputError(f"--positive is for two classes, and there are {len(classes):,}. Drop it.")
     if spec.positive is not None and match_classes([spec.positive], classes)[1]:

@@ -11,7 +11,11 @@ COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#ca8a04", "#0891b2", "#d
 BAD, GREY = "#dc2626", "#94a3b8"
 
 Point = tuple[float, float]
-_WIDTH, _HEIGHT, _TOP, _RIGHT, _BOTTOM = 400, 260, 10, 16, 40
+_WIDTH = 400
+_HEIGHT = 260
+_TOP = 10
+_RIGHT = 16
+_BOTTOM = 40
 
 
 class Axis:
@@ -24,16 +28,21 @@ class Axis:
         ticks: Sequence[float] | None = None,
     ) -> None:
         numbers = list(values)
-        low, high = min(numbers), max(numbers)
+        low = min(numbers)
+        high = max(numbers)
         margin = (high - low) * 0.05 or abs(low) * 0.05 or 0.05
-        self.title, self.show, self.low, self.high = title, show, low - margin, high + margin
+        self.title = title
+        self.show = show
+        self.low = low - margin
+        self.high = high + margin
         self.ticks = self._round_ticks() if ticks is None else ticks
 
     def _round_ticks(self) -> list[float]:
         rough = max((self.high - self.low) / 6, 1e-300)
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * size for size in (1, 2, 5, 10, 20) if power * size >= rough)
-        first, last = math.ceil(self.low / step), math.floor(self.high / step)
+        first = math.ceil(self.low / step)
+        last = math.floor(self.high / step)
         return [index * step for index in range(first, min(last, first + 9) + 1)]
 
     def share(self, value: float) -> float:
@@ -49,7 +58,10 @@ def percent_axis(title: str, shares: Iterable[float]) -> Axis:
 
 class Chart:
     def __init__(self, title: str, x: Axis, y: Axis, *, left: int = 58) -> None:
-        self.title, self._x, self._y, self._left = title, x, y, left
+        self.title = title
+        self._x = x
+        self._y = y
+        self._left = left
         self._marks: list[Markup] = []
         self.legend: dict[str, str] = {}
         for tick in x.ticks:

@@ -60,7 +60,8 @@ def check_out(
 
 def inputs_among(paths: Iterable[Path], options: Mapping[str, Any]) -> dict[Path, str]:
     """Those of the files that a job reads, under whatever name, each with its option."""
-    existing, found = [path for path in paths if path.exists()], dict[Path, str]()
+    existing = [path for path in paths if path.exists()]
+    found = dict[Path, str]()
     for option in (*DATA_OPTIONS, *_FILE_OPTIONS) if existing else ():
         for file in _local_files(option, options.get(option)):
             found |= {path: option for path in existing if path.samefile(file)}

@@ -29,8 +29,10 @@ log = logging.getLogger(__name__)
 
 
 def export(job: Job, report: Report, out: Folder, *, csv: bool, tensorboard: bool) -> Path:
-    kind, options = kind_of(job.spec), msgspec.structs.asdict(job.plan.setup.spec)
-    stored, further = (kind.output, REJECTED, REPORT), kind.exports(job)
+    kind = kind_of(job.spec)
+    options = msgspec.structs.asdict(job.plan.setup.spec)
+    stored = (kind.output, REJECTED, REPORT)
+    further = kind.exports(job)
     csv_name = str(Path(kind.output).with_suffix(".csv"))
     names = [*stored, PAGE, *further, *([csv_name] if csv else [])]
     check_out(out, options, tensorboard=tensorboard, names=names)
@@ -75,7 +77,8 @@ def _job_of_report(folder: Path) -> str | None:
 def export_history(store: Store, name: str, rows: list[dict[str, Any]], out: str) -> Path:
     """Write history.html, and beside it the report of each run that is still stored."""
     check_out(out, {}, names=["history.html"])
-    folder, linked = Path(out).expanduser(), set()
+    folder = Path(out).expanduser()
+    linked = set()
     with staged(folder) as stage:
         for job in (Job(store, row["job_id"]) for row in rows if row["state"] == "succeeded"):
             with suppress(ShardscoreError):

@@ -46,8 +46,10 @@ def _with_index(table: pa.Table) -> pa.Table:
 
 def _training_tables(job: Job) -> Iterator[pa.Table]:
     assert job.model.training
-    (features, labels), training = load_rows(job, job.model.training), TrainingRows(job)
-    classes, size = label_column(job.model.classes), batch_rows(features.shape[1])
+    (features, labels) = load_rows(job, job.model.training)
+    training = TrainingRows(job)
+    classes = label_column(job.model.classes)
+    size = batch_rows(features.shape[1])
     for start in range(0, len(features), size):
         places = np.arange(start, min(start + size, len(features)))
         numbers = training.row_numbers(places)
@@ -60,16 +62,19 @@ def _training_tables(job: Job) -> Iterator[pa.Table]:
 
 
 def _test_tables(job: Job) -> Iterator[pa.Table]:
-    record, results = OwnRecord.of(job.model), Results(job)
+    record = OwnRecord.of(job.model)
+    results = Results(job)
     assert record.trial
-    stored, outputs = stored_features(job, record, pins=False), Outputs(job, results.facts)
+    stored = stored_features(job, record, pins=False)
+    outputs = Outputs(job, results.facts)
     for result in results:
         scored = split_rejected(result.table)[0]
         keys = to_numpy(single_chunk(scored[KEY_COLUMN]).flatten()).reshape(-1, KEY_BYTES)
         features = np.empty((len(keys), record.trial.width), record.trial.dtype)
         if not stored.read(keys, features).all():
             raise DamagedFileError(f"Some features of job {job.id} are lost. Run it again.")
-        columns, table = outputs.identity(scored), outputs.scored(scored, result.summary.notes)
+        columns = outputs.identity(scored)
+        table = outputs.scored(scored, result.summary.notes)
         if "label" in table.column_names:
             columns["label"] = table["label"]
         yield pa.table(columns | {"features": to_arrow(features)})

@@ -58,7 +58,8 @@ def _worst_first(entries: list[dict[str, Any]], measure: str) -> list[dict[str, 
 
 def _command(spec: JobSpec) -> str:
     """The command line that repeats a job."""
-    kind, defaults = kind_of(spec), JobSpec()
+    kind = kind_of(spec)
+    defaults = JobSpec()
     words = ["shardscore", kind.command]
     for name in JobSpec.__struct_fields__:
         value = getattr(spec, name)
@@ -88,7 +89,8 @@ def _first_neighbours(job: Job) -> TextTable:
         found: list[Any] = next(
             (batch.to_pylist() for batch in file.iter_batches(_PREVIEW_ROWS)), []
         )
-    count, rows = min(job.spec.k[0], _PREVIEW_NEIGHBOURS), []
+    count = min(job.spec.k[0], _PREVIEW_NEIGHBOURS)
+    rows = []
     for entry in found:
         own_ids = {name: entry[name] for name in job.plan.test_layout.ids if name in entry}
         id_lists = {name: entry[name] for name in entry if name.startswith("neighbours_")}
@@ -101,8 +103,10 @@ def _first_neighbours(job: Job) -> TextTable:
 
 
 def report_page(job: Job, report: Report) -> str:
-    summary, charts = summarise(report), list(plots.report_charts(report))
-    tables, drawn = list(summary.tables), dict[str, Any]()
+    summary = summarise(report)
+    charts = list(plots.report_charts(report))
+    tables = list(summary.tables)
+    drawn = dict[str, Any]()
     if suspects := report.get("suspects"):
         tables[-1] = suspects_table(suspects)  # The summary has only the first few.
     with suppress(DamagedFileError, FileNotFoundError):  # The figures stand without the rows.

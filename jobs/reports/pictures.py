@@ -22,7 +22,9 @@ from shardscore.storage.schema import Label
 from shardscore.text import printable
 
 _TRAINING_POINTS = 1500
-_MOST_CELLS, _MOST_NAMES, _NAME_LENGTH = 250, 64, 20
+_MOST_CELLS = 250
+_MOST_NAMES = 64
+_NAME_LENGTH = 20
 _LINE_PIXELS, _LETTER_PIXELS = 14, 6.5
 _BLUE, _RED = (37, 99, 235), (220, 38, 38)
 
@@ -37,7 +39,8 @@ class Illustrator:
     """Draws the rows that a job's results kept for the page, and the training rows near them."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._results = job, Results(job)
+        self._job = job
+        self._results = Results(job)
         self._result = lru_cache(maxsize=2)(partial(read_result, job))
         self._layout = job.plan.setup.model.layout
         self._shape = None
@@ -75,7 +78,8 @@ class Illustrator:
         """By row number."""
         pictures = {}
         for mistake in sorted(mistakes if self._is_picture else (), key=lambda one: one["shard"]):
-            samples, row = self._result(mistake["shard"]).summary.rows.samples, mistake["row"]
+            samples = self._result(mistake["shard"]).summary.rows.samples
+            row = mistake["row"]
             if samples and row in samples.rows:
                 pictures[row] = self._picture(samples.values()[samples.rows.index(row)])
         return pictures
@@ -86,7 +90,8 @@ class Illustrator:
             return {}
         rows = {near["row"] for mistake in report["mistakes"] for near in mistake["neighbours"]}
         rows |= {suspect["row"] for suspect in report.get("suspects", [])[:PICTURES]}
-        positions, pictures = TrainingRows(self._job).positions, {}
+        positions = TrainingRows(self._job).positions
+        pictures = {}
         for row in rows:
             place = row if positions is None else int(np.searchsorted(positions, row))
             if positions is None or row in positions[place : place + 1]:
@@ -95,12 +100,14 @@ class Illustrator:
 
     def _sampled_rows(self, most: int) -> list[tuple[Array, int, int]]:
         """The values, true class and predicted class of rows from across the test set."""
-        shards, found = self._job.shard_count(), []
+        shards = self._job.shard_count()
+        found = []
         for index in np.linspace(0, shards - 1, min(shards, PICTURES), dtype=int).tolist():
             result = self._result(index)
             if (samples := result.summary.rows.samples) is None:
                 continue
-            table, truth = result.table, self._results.true_classes(result)
+            table = result.table
+            truth = self._results.true_classes(result)
             guesses = to_numpy(table[prediction_column(0)])
             places = np.searchsorted(to_numpy(table["row"]), samples.rows[: samples.spread])
             for values, place in zip(samples.values(), places.tolist(), strict=False):
@@ -118,7 +125,8 @@ class Illustrator:
         ]
 
     def scatter(self) -> Chart | None:
-        layout, classes = self._layout, self._results.classes
+        layout = self._layout
+        classes = self._results.classes
         if self._shape != (2,):
             return None
         known = []
@@ -155,7 +163,8 @@ class HeatMap(NamedTuple):
 
 def heat_map(confusion: list[list[int]], classes: list[Label]) -> HeatMap:
     """Each row's shares, shrunk by taking maxima so that one bad pair stays visible."""
-    counts, classes_in_cell = np.array(confusion, np.float32), math.ceil(len(classes) / _MOST_CELLS)
+    counts = np.array(confusion, np.float32)
+    classes_in_cell = math.ceil(len(classes) / _MOST_CELLS)
     shares = np.sqrt(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
     starts = np.arange(0, len(shares), classes_in_cell)
     shares = np.maximum.reduceat(np.maximum.reduceat(shares, starts), starts, axis=1)

@@ -130,11 +130,14 @@ def timeline(report: Report) -> Chart:
     ticks = range(-1, -len(names) - 1, -(1 + len(names) // 14))
     down = Axis("worker", (-0.5, -len(names) - 0.5), show=lambda at: f"{-at:g}", ticks=ticks)
     chart = Chart("Shards over time", across, down, left=44)
-    shortest, width = (across.high - across.low) / 300, min(28, 140 / len(names))
+    shortest = (across.high - across.low) / 300
+    width = min(28, 140 / len(names))
     for index, span in enumerate(report["timeline"]):
         if lane := lanes.get(span["worker"]):
-            start, end = span["start"], max(span["end"], span["start"] + shortest)
-            colour, opacity = COLOURS[(lane - 1) % len(COLOURS)], 1 if index % 2 else 0.6
+            start = span["start"]
+            end = max(span["end"], span["start"] + shortest)
+            colour = COLOURS[(lane - 1) % len(COLOURS)]
+            opacity = 1 if index % 2 else 0.6
             chart.line([(start, -lane), (end, -lane)], colour, width, opacity)
     return chart
 
@@ -151,7 +154,8 @@ def _time_of(run: Run) -> float:
 
 
 def _time_axis(runs: list[Run]) -> Axis:
-    first, last = _time_of(runs[0]), _time_of(runs[-1])
+    first = _time_of(runs[0])
+    last = _time_of(runs[-1])
     span = last - first
     form = "%Y-%m-%d" if span > 2 * _DAY_SECONDS else "%d %b %H:%M" if span > 600 else "%H:%M:%S"
     middle = min(map(_time_of, runs), key=lambda moment: abs(moment - first - span / 2))
@@ -170,7 +174,8 @@ def _accuracy_over_time(runs: list[Run]) -> Chart:
     chart = Chart(title, _time_axis(runs), percent_axis("accuracy", bounds))
     chart.line([(_time_of(run), run["accuracy"]) for run in runs], chart.colour("run"))
     for run in runs:
-        failed, moment = run["gate_passed"] is False, _time_of(run)
+        failed = run["gate_passed"] is False
+        moment = _time_of(run)
         colour = chart.legend.setdefault("gate failed", BAD) if failed else chart.colour("run")
         chart.line([(moment, bound) for bound in run["accuracy_interval"]], colour, 5, 0.25)
         chart.dot((moment, run["accuracy"]), colour, 3.5)
@@ -180,7 +185,8 @@ def _accuracy_over_time(runs: list[Run]) -> Chart:
 def _drift_over_time(runs: list[Run]) -> Chart:
     limits = [(_time_of(run), run["drift"]["limit"]) for run in runs]
     distances = [shift["distance"] for run in runs for shift in run["drift"]["measures"].values()]
-    across, up = _time_axis(runs), Axis("distance", [0, *distances, *(y for _, y in limits)])
+    across = _time_axis(runs)
+    up = Axis("distance", [0, *distances, *(y for _, y in limits)])
     chart = Chart("Drift from the baseline (red ring: it tripped the gate)", across, up)
     chart.line([(across.low, limits[0][1]), *limits, (across.high, limits[-1][1])], GREY, 1.5)
     for name, title in DRIFT_TITLES.items():

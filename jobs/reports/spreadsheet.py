@@ -28,7 +28,8 @@ def _flattened(table: pa.Table, classes: list[Label]) -> pa.Table:
     names, columns = [], []
     for name, column in zip(table.column_names, map(single_chunk, table.columns), strict=True):
         if name.partition("_")[0] in LIST_COLUMNS and pa.types.is_fixed_size_list(column.type):
-            size, cells = column.type.list_size, column.flatten()
+            size = column.type.list_size
+            cells = column.flatten()
             suffixes = classes[:size] if name == "probabilities" else range(1, size + 1)
             names += [f"{name}_{suffix}" for suffix in suffixes]
             columns += [cells.take(to_arrow(np.arange(at, len(cells), size))) for at in range(size)]

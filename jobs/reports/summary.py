@@ -123,7 +123,8 @@ def _judgement(report: Report) -> Facts:
     if held_out := report.get("validation"):
         rows = counted(held_out["rows"], "training row")
         yield "held out", f"accuracy {percent(held_out['accuracy'])} on {rows}"
-    words, scale = _kind(report).describe(dict(report)), report["options"]["scale"]
+    words = _kind(report).describe(dict(report))
+    scale = report["options"]["scale"]
     words += [] if scale == "none" else [f"{scale} scaling"]
     yield "model", printable(", ".join(words), 400)
     if tuning := report.get("tuning"):
@@ -208,7 +209,8 @@ def _data_set(data: DataSet, name: str | None) -> str:
 
 
 def _work(report: Report) -> Facts:
-    workers, seconds = report["workers"], report["timings"]["total_seconds"]
+    workers = report["workers"]
+    seconds = report["timings"]["total_seconds"]
     devices = [
         f"{counted(shards, 'shard')} on {device.upper()}"
         for device in ("cpu", "gpu")

@@ -50,7 +50,7 @@ def finish_of_current_run(schedule: Schedule) -> Finished | None:
     if schedule.current is None:
         return None
     job = Job(schedule.store, schedule.current.claim.job_id)
-    if (outcome := job.ending()) is None:
+    if (outcome := job.outcome_or_dead_owner()) is None:
         return None
     time = datetime.fromtimestamp(outcome.time, UTC)
     if outcome.state != "succeeded":

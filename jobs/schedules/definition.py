@@ -70,7 +70,8 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     def options_for(self, slot: datetime, pinned: str | None) -> Options:
         """The job's options, with the slot's local date in its paths and the baseline filled in."""
         require_known(self.options)
-        local, options = slot.astimezone(ZoneInfo(self.timezone)), dict(self.options)
+        local = slot.astimezone(ZoneInfo(self.timezone))
+        options = dict(self.options)
         for name in filter(self.is_dated, (*DATA_OPTIONS, "model_from", "encoder")):
             options[name] = _DATE.sub(lambda m: local.strftime(m[1] or "%Y-%m-%d"), options[name])
         if options.get("baseline") == PINNED:

@@ -105,7 +105,8 @@ class Schedule:
                 f"{name!r} cannot name a schedule. Use up to 64 letters, digits, dots, dashes and "
                 "underscores, starting with a letter or digit."
             )
-        self.store, self.name = store, name
+        self.store = store
+        self.name = name
         self.definition: Definition | None = None
         self.paused = False
         self.pinned: str | None = None
@@ -143,9 +144,12 @@ class Schedule:
     def _apply(self, event: Event) -> None:
         match event:
             case Defined(definition, time):
-                self.definition, self.accounted_until = definition, max(self.accounted_until, time)
+                self.definition = definition
+                self.accounted_until = max(self.accounted_until, time)
             case Removed():
-                self.definition, self.paused, self.pinned = None, False, None
+                self.definition = None
+                self.paused = False
+                self.pinned = None
             case Paused(paused):
                 self.paused = paused
             case Skipped(slots):
@@ -163,7 +167,8 @@ class Schedule:
                 self.pinned = job_id
 
     def _finish(self, run: Run, finish: Finished) -> None:
-        run.finish, self.current = finish, None
+        run.finish = finish
+        self.current = None
         self._input_hash = finish.input_hash or self._input_hash
         if self.definition is None:
             return

@@ -39,7 +39,8 @@ def try_once(own: OwnModel) -> OwnRecord:
     """Give the encoder its trial, unless it has passed one for the same features before."""
     if own.record.trial:
         return own.record
-    job, untried = own.job, own.record
+    job = own.job
+    untried = own.record
     path = f"{_folder(job, untried, own.loaded().version)}/{TRIAL_RECORD}"
     job.pin(path)
     with suppress(DamagedFileError):
@@ -63,7 +64,8 @@ def encode(own: OwnModel, stored: FeatureStore, rows: Array) -> Prediction:
     """The columns `features` and KEY_COLUMN. New features are stored, and equal rows share one."""
     trial = own.record.trial
     assert trial
-    keys, features = own.keys(rows), np.zeros((len(rows), trial.width), trial.dtype)
+    keys = own.keys(rows)
+    features = np.zeros((len(rows), trial.width), trial.dtype)
     columns = {"features": features, KEY_COLUMN: keys}
     missing = np.flatnonzero(~stored.read(keys, features))
     if len(missing) == 0:
@@ -90,8 +92,11 @@ class EncodingPredictor:
     """A predictor that works on features, behind the encoder that makes them."""
 
     def __init__(self, own: OwnModel, inner: Predictor) -> None:
-        self._own, self._inner = own, inner
-        self._stored = own.kept("test features", lambda: stored_features(own.job, own.record))
+        self._own = own
+        self._inner = inner
+        self._stored = own.cached_for_job(
+            "test features", lambda: stored_features(own.job, own.record)
+        )
 
     def predict(self, features: Array, row_numbers: Array) -> Prediction:
         encoded = encode(self._own, self._stored, features)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from shardscore.array_type import Array
 from shardscore.errors import DamagedFileError, InputError
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.plan import Action, Model, Rows, Step
@@ -30,10 +30,12 @@ def training_shard_path(folder: str, index: int) -> str:
     return f"{folder}/{index:06}.parquet"
 
 
-def encode_shard(job: Job, index: int, host: Host) -> None:
+def encode_shard(job: Job, index: int, context: StepContext) -> None:
     """Store the shard's features. Its product lists the rows that the encoder rejected."""
-    model, step = job.plan.setup.model, Step(Action.ENCODE, index)
-    own, path = _tried_encoder(job, host), training_shard_path(model.details[SHARD_FOLDER], index)
+    model = job.plan.setup.model
+    step = Step(Action.ENCODE, index)
+    own = _tried_encoder(job, context)
+    path = training_shard_path(model.details[SHARD_FOLDER], index)
     try:
         rows, table, _ = read_shard(job.store, path)
     except FileNotFoundError:
@@ -41,17 +43,20 @@ def encode_shard(job: Job, index: int, host: Host) -> None:
             return
         raise job.store.damaged(path, "missing") from None
     numbers = to_numpy(table["row"])
-    used = own.kept("rows in use", lambda: _rows_in_use(job, model)).take(numbers, mode="clip")
+    used = own.cached_for_job("rows in use", lambda: _rows_in_use(job, model)).take(
+        numbers, mode="clip"
+    )
     rows, numbers = rows[used], numbers[used]
-    stored = own.kept("training features", lambda: stored_features(job, own.record))
+    stored = own.cached_for_job("training features", lambda: stored_features(job, own.record))
     rejected = {int(numbers[at]): why for at, why in encode(own, stored, rows).rejected.items()}
     _refuse_unless_dropped(job, rejected)
-    write_record(job.store, job.product(step), list(rejected))
+    write_record(job.store, job.output_path(step), list(rejected))
 
 
-def with_features(job: Job, host: Host) -> Model:
+def with_features(job: Job, context: StepContext) -> Model:
     """The job's model, with features in the place of its training rows' keys."""
-    model, own = job.plan.setup.model, _tried_encoder(job, host)
+    model = job.plan.setup.model
+    own = _tried_encoder(job, context)
     assert model.training
     gatherer = _Gatherer(job, own.record)
     training = gatherer.gather(model.training)
@@ -67,9 +72,9 @@ def with_features(job: Job, host: Host) -> Model:
     return own.record.added_to(model)
 
 
-def _tried_encoder(job: Job, host: Host) -> OwnModel:
+def _tried_encoder(job: Job, context: StepContext) -> OwnModel:
     """If the submitter could not try it, the first worker's trial holds for all of them."""
-    own = OwnModel(job, OwnRecord.of(job.plan.setup.model), host)
+    own = OwnModel(job, OwnRecord.of(job.plan.setup.model), context)
     if own.record.trial is None:
         path = job.work_path("encoder.json")
         if not job.store.exists(path):
@@ -99,19 +104,25 @@ def _refuse_unless_dropped(job: Job, reasons: dict[int, str]) -> None:
 class _Gatherer:
     def __init__(self, job: Job, record: OwnRecord) -> None:
         assert record.trial
-        self._job, self._stored = job, stored_features(job, record)
-        self._width, self._dtype = record.trial.width, np.dtype(record.trial.dtype)
+        self._job = job
+        self._stored = stored_features(job, record)
+        self._width = record.trial.width
+        self._dtype = np.dtype(record.trial.dtype)
         steps = (Step(Action.ENCODE, index) for index in range(job.plan.shards_to_encode))
-        products = (read_record(job.store, job.product(step), list[int]) for step in steps)
+        products = (read_record(job.store, job.output_path(step), list[int]) for step in steps)
         self._rejected = [row for product in products for row in product or ()]
         self.dropped_rows = 0
 
     def gather(self, keyed: Rows) -> Rows:
-        job, spec = self._job, self._job.plan.setup.spec
-        keys, numbers = map_array(job.store, keyed.features), row_numbers(job, keyed)
+        job = self._job
+        spec = self._job.plan.setup.spec
+        keys = map_array(job.store, keyed.features)
+        numbers = row_numbers(job, keyed)
         kept = ~np.isin(numbers, self._rejected)
         if "cosine" in spec.metrics and "none" in spec.scalings and kept.any():
-            zeros, start, places = [], 0, np.flatnonzero(kept)
+            zeros = []
+            start = 0
+            places = np.flatnonzero(kept)
             for part in self._features(keys[kept]):
                 zeros += [int(places[start + at]) for at in zero_rows(part)]
                 start += len(part)
@@ -119,7 +130,8 @@ class _Gatherer:
             kept[zeros] = False
         if not kept.any():
             raise InputError(f"The encoder gave usable features for no row of {spec.train}.")
-        keys, self.dropped_rows = keys[kept], self.dropped_rows + int((~kept).sum())
+        keys = keys[kept]
+        self.dropped_rows = self.dropped_rows + int((~kept).sum())
         shape = [len(keys), self._width]
         features = store_array(job.store, lambda: self._features(keys), self._dtype, shape, job.pin)
         if kept.all():

@@ -35,7 +35,9 @@ class FeatureStore:
 
     def __init__(self, job: Job, folder: str, *, pins: bool = True) -> None:
         """Unless it `pins` what it finds for the job, it does not write to read."""
-        self._job, self._folder, self._pins = job, folder, pins
+        self._job = job
+        self._folder = folder
+        self._pins = pins
         paths = [f"{folder}/{name}" for name in job.store.names(folder) if name != TRIAL_RECORD]
         read = zip(paths, map_ahead(self._read_block, paths, _READS_AT_ONCE), strict=True)
         blocks = {path: block for path, block in read if block}
@@ -59,7 +61,8 @@ class FeatureStore:
 
     def read(self, keys: Array, into: Array | None = None) -> Array:
         """Which of the keys have features. Those are copied `into` their rows of an array."""
-        wanted, found = as_strings(keys), np.zeros(len(keys), np.bool_)
+        wanted = as_strings(keys)
+        found = np.zeros(len(keys), np.bool_)
         next_copy = np.searchsorted(self._sorted_keys, wanted, "left")
         last_copy = np.searchsorted(self._sorted_keys, wanted, "right") - 1
         # A row may be in several blocks, and a later copy serves if an earlier one is lost.
@@ -98,7 +101,8 @@ class FeatureStore:
     def add(self, keys: Array, features: Array) -> None:
         if len(keys) == 0:
             return
-        job, shape = self._job, list(features.shape)
+        job = self._job
+        shape = list(features.shape)
         array = store_array(job.store, lambda: [features], features.dtype, shape, job.pin)
         block = _Block(keys.tobytes(), array)
         path = f"{self._folder}/{xxhash.xxh3_128_hexdigest(block.keys + array.hash.encode())}.json"

@@ -21,7 +21,7 @@ from msgspec import structs
 from shardscore.errors import DamagedFileError, InputError
 from shardscore.jobs.job import Job, stopping_on_error
 from shardscore.jobs.kinds import kind_of
-from shardscore.jobs.plan import Action, InputAccount, Plan, Setup, Step
+from shardscore.jobs.plan import Action, InputSummary, Plan, Setup, Step
 from shardscore.jobs.results import FactFinder, discard_damaged_results
 from shardscore.jobs.shard import Piece, Shard, make_shard, whole_batch, write_shard
 from shardscore.jobs.submit.in_place import Ranges, as_scored, write_ranges
@@ -30,10 +30,13 @@ from shardscore.storage.ahead import map_ahead
 from shardscore.storage.readers import Request, Source, open_source
 from shardscore.storage.records import write_record
 
-_SHARD_BYTES, _SHARD_SECONDS, _SHARD_OUTPUTS = 2**24, 0.125, 2**20
+_SHARD_BYTES = 2**24
+_SHARD_SECONDS = 0.125
+_SHARD_OUTPUTS = 2**20
 MOST_SHARD_BYTES = 2 * _SHARD_BYTES
 """For later rows that are far longer than the first, from which shards are sized."""
-_LEAST_ROWS, _MOST_ROWS = 16, 2**18
+_LEAST_ROWS = 16
+_MOST_ROWS = 2**18
 OnStep = Callable[[Job, Step], object]
 """Is told of a step as soon as it can run."""
 
@@ -59,7 +62,10 @@ def shared_out(most: int, rows: int, workers: int) -> int:
 
 def chosen_rows(source: Source, setup: Setup) -> Iterator[Piece]:
     """Each batch's rows, or those of them that are in the sample."""
-    spec, chosen, first, given = setup.spec, None, 0, 0
+    spec = setup.spec
+    chosen = None
+    first = 0
+    given = 0
     if spec.test_rows:
         total = source.rows or sum(len(batch.features) for batch in source.batches())
         chosen = sample(total, spec.test_rows, spec.seed)
@@ -83,7 +89,9 @@ def grouped(
     For a fleet, an input of unknown length is read two full shards ahead. Shards then start small
     enough to share those rows out, and grow with the rows that have been read.
     """
-    held, held_rows, given = deque[Piece](), 0, 0
+    held = deque[Piece]()
+    held_rows = 0
+    given = 0
     room = most_bytes or math.inf
 
     def held_bytes() -> float:
@@ -102,7 +110,9 @@ def grouped(
         read_up_to(size := shared_out(most, max(known_rows or 0, given), workers))
         if (wanted := min(size, held_rows)) == 0:
             return
-        held_rows, given, shard = held_rows - wanted, given + wanted, []
+        held_rows = held_rows - wanted
+        given = given + wanted
+        shard = []
         while wanted:
             piece = held.popleft()
             if (count := len(piece.row_numbers)) > wanted:
@@ -125,7 +135,9 @@ class Feed:
         self, job: Job, source: Source, setup: Setup, workers: int, plan: Plan | None = None
     ) -> None:
         """`workers` is 0 if this process will score the shards itself. A `plan` is followed."""
-        self.job, self.source, self._setup = job, source, setup
+        self.job = job
+        self.source = source
+        self._setup = setup
         self.workers = 1 if setup.spec.shard_rows else workers
         pieces = chosen_rows(source, setup)
         first = next(pieces)
@@ -138,8 +150,9 @@ class Feed:
         groups = self._grouped(chain([first], pieces))
         ahead = list(islice(groups, 2))
         self._unread: Iterator[list[Piece]] | None = chain(ahead, groups)
-        self._facts, self._facts_lock = FactFinder(setup), threading.Lock()
-        self._account: InputAccount | None = None
+        self._facts = FactFinder(setup)
+        self._facts_lock = threading.Lock()
+        self._input_summary: InputSummary | None = None
         rows_ahead = sum(len(piece.row_numbers) for group in ahead for piece in group)
         self.expected_rows = self._known_rows() or rows_ahead
         if len(ahead) == 1:  # This is the whole input, so its labels can be judged now.
@@ -153,11 +166,12 @@ class Feed:
     @classmethod
     def again(cls, job: Job) -> "Feed | None":
         """Read a job's input anew, if some shard is lost without it. Refuse if it has changed."""
-        if account := job.account():
+        if input_summary := job.input_summary():
             kept = job.done_shards() | job.stored_shards()
-            if job.plan.setup.spec.in_place or len(kept) == account.shards:
+            if job.plan.setup.spec.in_place or len(kept) == input_summary.shards:
                 return None
-        plan, lost = job.plan, f"Job {job.id} kept no copy of its test set"
+        plan = job.plan
+        lost = f"Job {job.id} kept no copy of its test set"
         if plan.input_version is None or plan.test_request is None:
             raise InputError(f"{lost}, which came from memory. Run it again.")
         spec = plan.setup.spec
@@ -172,18 +186,20 @@ class Feed:
 
     def missing_shards(self, present: set[int]) -> Iterator[tuple[int, Callable[[], Shard]]]:
         """How to make each shard that is not present."""
-        groups, self._unread = self._unread, None
+        groups = self._unread
+        self._unread = None
         rows = count = 0
         for group in groups or self._grouped(chosen_rows(self.source, self._setup)):
             if count not in present:
                 yield count, partial(self._shard, group)
-            rows, count = rows + sum(len(piece.row_numbers) for piece in group), count + 1
+            rows = rows + sum(len(piece.row_numbers) for piece in group)
+            count = count + 1
         self._reached_end(rows, count)
 
-    def write_account(self) -> None:
+    def write_summary(self) -> None:
         """If the input was read to its end, say so. Its shards must be stored or scored by now."""
-        if self._account and not self.job.account():
-            write_record(self.job.store, self.job.work_path("input.json"), self._account)
+        if self._input_summary and not self.job.input_summary():
+            write_record(self.job.store, self.job.work_path("input.json"), self._input_summary)
 
     def store_shards(
         self, on_step: OnStep = lambda job, step: None, *, reopening: bool = False
@@ -195,7 +211,7 @@ class Feed:
         if self._ranges:
             write_ranges(job, self._ranges)
             self._reached_end(sum(part.rows for part in chain(*self._ranges)), len(self._ranges))
-            self.write_account()
+            self.write_summary()
             return
 
         def store(numbered: tuple[int, Callable[[], Shard]]) -> tuple[int, bool]:
@@ -203,7 +219,8 @@ class Feed:
             write_shard(job, index, make())
             return index, job.has_ended()
 
-        ready, present = not before, job.done_shards() | job.stored_shards()
+        ready = not before
+        present = job.done_shards() | job.stored_shards()
         for index, ended in map_ahead(store, self.missing_shards(present)):
             if ended and not reopening:
                 return
@@ -211,7 +228,7 @@ class Feed:
                 on_step(job, Step(Action.SCORE, index))
         if not present:
             self._facts.check_labels()
-        self.write_account()
+        self.write_summary()
 
     def _list_ranges(self) -> Ranges:
         rows = shared_out(self.shard_rows, self.source.rows or 2**63, self.workers)
@@ -222,8 +239,9 @@ class Feed:
         return ranges
 
     def _reached_end(self, rows: int, shards: int) -> None:
-        layout, now = self.source.layout, time.time()
-        self._account = InputAccount(rows=rows, shards=shards, layout=layout, finished=now)
+        layout = self.source.layout
+        now = time.time()
+        self._input_summary = InputSummary(rows=rows, shards=shards, layout=layout, finished=now)
 
     def _known_rows(self) -> int | None:
         sampled = self._setup.spec.test_rows

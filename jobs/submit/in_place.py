@@ -27,9 +27,12 @@ def write_ranges(job: Job, shards: Ranges) -> None:
 
 def read_in_place(job: Job, index: int) -> Shard:
     page, place = divmod(index, _PAGE_SHARDS)
-    ranges, plan = _read_page(job, page)[place], job.plan
+    ranges = _read_page(job, page)[place]
+    plan = job.plan
     data, labels = plan.setup.spec.scored_data
-    request, pieces, row = msgspec.convert(plan.test_request, Request), [], ranges[0].first_row
+    request = msgspec.convert(plan.test_request, Request)
+    pieces = []
+    row = ranges[0].first_row
     for batch in read_ranges(str(data), labels, request, plan.test_layout, ranges):
         pieces.append(whole_batch(as_scored(batch, plan.setup, plan.test_layout), row))
         row += len(batch.features)
@@ -49,7 +52,8 @@ def _read_page(job: Job, page: int) -> Ranges:
 
 def as_scored(batch: Batch, setup: Setup, layout: Layout) -> Batch:
     """A batch as the job's model needs it."""
-    names, classes = layout.label_names, setup.model.classes
+    names = layout.label_names
+    classes = setup.model.classes
     numbered = "int" in classes.type or not classes.values
     if names and numbered and batch.labels is not None and not all(map(str.isdecimal, names)):
         # The file names its classes, but the model knows them only by number.

@@ -33,7 +33,8 @@ def resolve(
     store: Store, given: Mapping[str, Any], *, drop_unused: bool = False
 ) -> tuple[JobSpec, Job | None]:
     """The spec that options make, and the earlier job whose model they borrow, if any."""
-    options, earlier = with_absolute_paths(clean_options(given), Path()), None
+    options = with_absolute_paths(clean_options(given), Path())
+    earlier = None
     if baseline := options.get("baseline"):
         options["baseline"] = _succeeded(store, baseline, "baseline").id
     origin = options.get("model_from")

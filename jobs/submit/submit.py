@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from shardscore.errors import InputError, StoreError
-from shardscore.jobs.context import Host
+from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job, new_job_id, stopping_on_error
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.measures.table import check_gates
-from shardscore.jobs.plan import InputAccount, Plan, Setup
+from shardscore.jobs.plan import InputSummary, Plan, Setup
 from shardscore.jobs.spec import DATA_OPTIONS, Options
 from shardscore.jobs.submit.feed import Feed, OnStep, input_version
 from shardscore.jobs.submit.resolve import resolve
@@ -44,7 +44,8 @@ def submit(
 
     A schedule gives the `job_id`, and may call again if an earlier call died midway.
     """
-    job, workers = Job(store, job_id or new_job_id()), max(1, workers)
+    job = Job(store, job_id or new_job_id())
+    workers = max(1, workers)
     with (
         suppress(_SubmittedByRivalError),
         planned(
@@ -53,7 +54,7 @@ def submit(
             runs_it=False,
             scheduled=job_id is not None,
             workers=workers,
-            host=cpu_host(allowed_python),
+            context=submitter_context(allowed_python),
         ) as feed,
     ):
         feed.store_shards(on_step)
@@ -69,7 +70,7 @@ def planned(
     runs_it: bool,
     scheduled: bool = False,
     workers: int = 1,
-    host: Host,
+    context: StepContext,
 ) -> Iterator[Feed]:
     """Write a job's plan, and own the job while the caller feeds it its shards.
 
@@ -77,7 +78,7 @@ def planned(
     written leaves no job; one after it leaves a job that has failed.
     """
     started = time.time()
-    submission = _submission(job, given, host, scheduled=scheduled)
+    submission = _submission(job, given, context, scheduled=scheduled)
     if scheduled:
         _discard_dead_attempt(Job(job.store, job.id))
     with job.owned(runs_it=runs_it):
@@ -102,7 +103,7 @@ def validate_submission(
 ) -> None:
     """Raise what `submit` would for the model's data and, if asked, for the test set's columns."""
     job = Job(store, new_job_id())
-    submission = _submission(job, options, cpu_host(allowed_python), scheduled=False)
+    submission = _submission(job, options, submitter_context(allowed_python), scheduled=False)
     if not with_test:
         submission.data = {**submission.data, "test": None}
     with job.owned(runs_it=False):
@@ -113,12 +114,16 @@ def validate_submission(
             store.delete_folder(job.folder)
 
 
-def cpu_host(allowed_python: Collection[str]) -> Host:
+def submitter_context(allowed_python: Collection[str]) -> StepContext:
     """For a submitter, which at most tries a model on a few rows."""
-    return Host(Resources(machine.threads(), machine.memory_bytes()), frozenset(allowed_python))
+    return StepContext(
+        Resources(machine.threads(), machine.memory_bytes()), frozenset(allowed_python)
+    )
 
 
-def _submission(job: Job, given: Mapping[str, Any], host: Host, *, scheduled: bool) -> Submission:
+def _submission(
+    job: Job, given: Mapping[str, Any], context: StepContext, *, scheduled: bool
+) -> Submission:
     """A schedule's options were checked when it was added, so any that do nothing are dropped."""
     data = {name: given.get(name) for name in DATA_OPTIONS}
     if _looks_like_features_and_labels(data):
@@ -130,12 +135,13 @@ def _submission(job: Job, given: Mapping[str, Any], host: Host, *, scheduled: bo
     spec, earlier = resolve(job.store, {**given, **described}, drop_unused=scheduled)
     # A path is read by the absolute name that the plan keeps, so that it can be read again.
     data |= {name: getattr(spec, name) for name in data if _is_path(data[name])}
-    return Submission(job, spec, data, host, earlier)
+    return Submission(job, spec, data, context, earlier)
 
 
 def _looks_like_features_and_labels(data: Mapping[str, Any]) -> bool:
     """As in scikit-learn's `fit(X, y)`: rows of several values, then one value for each of them."""
-    rows, labels = getattr(data["train"], "shape", ()), data["test"]
+    rows = getattr(data["train"], "shape", ())
+    labels = data["test"]
     shape = (len(labels),) if isinstance(labels, list) else getattr(labels, "shape", ())
     if len(rows) < 2 or data["train_labels"] is not None or tuple(shape) != tuple(rows[:1]):
         return False
@@ -155,7 +161,8 @@ def _describe(data: Any) -> str | None:
 def _make_plan(
     submission: Submission, started: float, workers: int, *, scheduled: bool
 ) -> tuple[Plan, Feed]:
-    job, spec = submission.job, submission.spec
+    job = submission.job
+    spec = submission.spec
     prepared = kind_of(spec).submit(submission)
     check_gates(Setup(spec, prepared.model))
     assert prepared.test
@@ -163,7 +170,8 @@ def _make_plan(
         if not Job(job.store, spec.baseline).model.classes.values:
             raise InputError(f"--baseline {spec.baseline} made no predictions. Name another job.")
         job.pin(f"jobs/{spec.baseline}")
-    setup, attempt = Setup(spec, prepared.model), secrets.token_hex(3)
+    setup = Setup(spec, prepared.model)
+    attempt = secrets.token_hex(3)
     feed = Feed(job, prepared.test, setup, workers)
     from_memory = any(str(path).startswith("memory://") for path in spec.scored_data)
     plan = Plan(
@@ -186,14 +194,14 @@ def _make_plan(
 
 
 def _discard_dead_attempt(job: Job) -> None:
-    """Take the place of the attempt's account, so that its submitter cannot finish if it wakes."""
+    """Write a tombstone, so that the old submitter cannot finish if it wakes."""
     if not job.is_submitted():
         return
     plan = job.plan
-    abandoned = InputAccount(rows=0, shards=0, layout=plan.test_layout, finished=0, abandoned=True)
+    abandoned = InputSummary(rows=0, shards=0, layout=plan.test_layout, finished=0, abandoned=True)
     if not job.has_ended():
         write_record(job.store, job.work_path("input.json"), abandoned)
-    if job.has_ended() or job.account():
+    if job.has_ended() or job.input_summary():
         raise _SubmittedByRivalError
     shards = [job.shard_path(index) for index in job.stored_shards()]
     if job.is_current():

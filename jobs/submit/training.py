@@ -30,7 +30,7 @@ from shardscore.storage.arrays import Spool, store_array
 from shardscore.storage.columns import common_type, to_numpy
 from shardscore.storage.readers import Batch, Source
 from shardscore.storage.readers.columns.names import is_unnamed
-from shardscore.storage.readers.source import Doubt, ask
+from shardscore.storage.readers.source import Doubt, raise_if_ambiguous
 from shardscore.storage.schema import Labels, StoredArray
 from shardscore.storage.shards import write_table
 
@@ -59,12 +59,15 @@ def store_training(
         try:
             read = read_training(source, spec, spool, labelled=labelled)
         except InputError:
-            ask(doubts)  # They may be its cause.
+            raise_if_ambiguous(doubts)  # They may be its cause.
             raise
-        codes, found = read.codes, read.labels
+        codes = read.codes
+        found = read.labels
         if labelled and "many-classes" not in spec.accept:
             doubts = doubts + _doubts_about_labels(codes, found, source.name)
-        ask(doubts + [_repeating_id_doubt(name, source.name) for name in read.repeating_ids[:1]])
+        raise_if_ambiguous(
+            doubts + [_repeating_id_doubt(name, source.name) for name in read.repeating_ids[:1]]
+        )
         train, held_out = _choose(codes, read.groups, spec)
         kept = codes if train.all() else codes[train | held_out]
         present = np.flatnonzero(np.bincount(kept)).tolist() if labelled else []
@@ -118,7 +121,8 @@ def _repeating_id_doubt(column: str, name: str) -> Doubt:
 
 def _choose(codes: Array, groups: Array | None, spec: JobSpec) -> tuple[Array, Array]:
     """Masks of the rows to train on and the rows to hold out."""
-    usable, held_out = codes >= 0, np.zeros(len(codes), np.bool_)
+    usable = codes >= 0
+    held_out = np.zeros(len(codes), np.bool_)
     if spec.validation_rows:
         if groups is None:
             held_out[usable] = stratified(codes[usable], spec.validation_rows, spec.seed)
@@ -142,7 +146,7 @@ def _choose(codes: Array, groups: Array | None, spec: JobSpec) -> tuple[Array, A
 def _deal_folds(read: TrainingInput, labels: Array, train: Array, spec: JobSpec) -> Array | None:
     """A fold for every row of the input, or None if the job has no use for any."""
     count = spec.fold_count
-    if not count and not spec.scores_itself and spec.folds != "loo":
+    if not count and not spec.has_no_test_set and spec.folds != "loo":
         return None
     units = np.arange(len(labels), dtype=np.int32) if read.groups is None else read.groups
     what = "rows" if read.groups is None else f"values of --group {spec.group}"
@@ -172,12 +176,18 @@ def _store_ids(job: Job, ids: pa.Table) -> str:
 
 def read_training(source: Source, spec: JobSpec, spool: Spool, *, labelled: bool) -> TrainingInput:
     """The features go to the spool. With `--group`, that is the layout's last slice column."""
-    book, parts, ranges, groups = LabelBook(source.name), [np.empty(0, np.int32)], [], []
+    book = LabelBook(source.name)
+    parts = [np.empty(0, np.int32)]
+    ranges = []
+    groups = []
     ids: dict[str, list[tuple[pa.Array, pa.DataType]]] = defaultdict(list)
-    origin, rows_before, advice = "", 0, "Check that it is the right data."
+    origin = ""
+    rows_before = 0
+    advice = "Check that it is the right data."
     for batch in source.batches():
         if batch.origin != origin:
-            origin, rows_before = batch.origin, 0
+            origin = batch.origin
+            rows_before = 0
         codes = _label_codes(batch, book) if labelled else np.zeros(len(batch.features), np.int32)
         if problems := _problems(batch, codes, source, spec):
             row = min(problems)
@@ -242,7 +252,8 @@ def _by_value(text: str) -> object:
 
 def _group_numbers(parts: list[pa.Array]) -> Array:
     """Equal numbers are one group, however each file spells them. A row with no value is alone."""
-    encoded, known = pa.concat_arrays(parts).dictionary_encode(), dict[object, int]()
+    encoded = pa.concat_arrays(parts).dictionary_encode()
+    known = dict[object, int]()
     merged = [
         -1 if text == "nan" else known.setdefault(_by_value(text), len(known))
         for text in encoded.dictionary.to_pylist()

@@ -65,7 +65,8 @@ class _KernelCache(caching.NullCache):  # type: ignore[misc]
             stored = path.read_bytes()
         except OSError:
             return None
-        checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        checksum = stored[:_CHECKSUM_BYTES]
+        code = stored[_CHECKSUM_BYTES:]
         if checksum != _checksum(path, code):
             return None
         compiled = compiler.CompileResult._rebuild(context, *serialize.loads(code))

@@ -31,7 +31,8 @@ I64 = ir.IntType(64)
 
 _FLOATS = {types.float32: ir.FloatType(), types.float64: ir.DoubleType()}
 # ln 2 in two parts. The first is short, so its product with any exponent is exact.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.121944400546905827679e-4
+_LN2_HIGH = 0.693359375
+_LN2_LOW = -2.121944400546905827679e-4
 
 
 def lanes_before(builder: Any, count: Any, lanes: int) -> Any:
@@ -56,10 +57,12 @@ def read_features(builder: Any, dtype: Any, pointer: Any, index: Any, count: Any
     is_whole = builder.icmp_signed(">=", count, count.type(into.count))
     with builder.if_else(is_whole, likely=True) as (if_whole, if_partial):
         with if_whole:
-            whole, whole_block = read(builder, pointer, index, kind), builder.block
+            whole = read(builder, pointer, index, kind)
+            whole_block = builder.block
         with if_partial:
             name, place = _masked(builder, "load", kind, pointer, index, count)
-            partial, partial_block = call(builder, name, kind, *place, kind(None)), builder.block
+            partial = call(builder, name, kind, *place, kind(None))
+            partial_block = builder.block
     values = builder.phi(kind)
     values.add_incoming(whole, whole_block)
     values.add_incoming(partial, partial_block)
@@ -124,20 +127,23 @@ def count_bits(builder: Any, kinds: Any, bits: Any) -> Any:
 @instruction(lambda vector: vector)
 def exponential(builder: Any, kinds: Any, vector: Any) -> Any:
     """e^x for x <= 0, as 2^n e^r with Taylor's series for e^r. What nears underflow becomes 0."""
-    kind, dtype = vector.type, kinds[0].dtype
+    kind = vector.type
+    dtype = kinds[0].dtype
     degree, lowest = (12, -708.0) if dtype == types.float64 else (7, -60.0)
     limits = np.finfo(dtype.name)
     # Adding this rounds to a whole number n, and leaves the exponent field of 2^n in the low bits.
     rounder = _constant(kind, 1.5 * 2.0**limits.nmant + (limits.maxexp - 1))
     rounded = builder.fadd(builder.fmul(vector, _constant(kind, 1 / math.log(2))), rounder)
-    whole, rest = builder.fsub(rounded, rounder), vector
+    whole = builder.fsub(rounded, rounder)
+    rest = vector
     for part in (_LN2_HIGH, _LN2_LOW):
         rest = builder.fsub(rest, builder.fmul(whole, _constant(kind, part)))
     terms = [_constant(kind, 1 / math.factorial(term)) for term in range(degree + 1)]
     while len(terms) > 1:  # Estrin's scheme: the pairs do not wait for each other.
         pairs = zip(terms[::2], terms[1::2], strict=False)
         joined = [builder.fadd(low, builder.fmul(high, rest)) for low, high in pairs]
-        terms, rest = joined + terms[2 * len(joined) :], builder.fmul(rest, rest)
+        terms = joined + terms[2 * len(joined) :]
+        rest = builder.fmul(rest, rest)
     bits = ir.VectorType(ir.IntType(dtype.bitwidth), kind.count)
     power = builder.shl(builder.bitcast(rounded, bits), _constant(bits, limits.nmant))
     result = builder.fmul(terms[0], builder.bitcast(power, kind))

@@ -160,7 +160,8 @@ def _driver_gpus() -> tuple[int, str]:
 
 def gpu_memory_bytes() -> int:
     """All the memory of the first GPU that this process can see, or 0 if it sees none."""
-    device, size = ctypes.c_int(), ctypes.c_size_t()
+    device = ctypes.c_int()
+    size = ctypes.c_size_t()
     if _driver_gpus()[0] and _driver().cuDeviceGet(ctypes.pointer(device), 0) == 0:
         _driver().cuDeviceTotalMem_v2(ctypes.pointer(size), device)
     return size.value

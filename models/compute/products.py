@@ -74,7 +74,8 @@ def load_row(data: Array, row: int, scaling: Array, block: Array, place: int) ->
 
     The arithmetic has the dtype of `scaling`, which is at least as wide as `block`.
     """
-    width, squares = data.shape[1], filled(block, 0.0)
+    width = data.shape[1]
+    squares = filled(block, 0.0)
     for at in range(0, block.shape[1], VECTOR_BYTES // block.itemsize):
         values = _load_scaled(
             data, row * width + at, width - at, scaling, at, scaling.shape[1], block
@@ -111,7 +112,8 @@ def multiply_add(left: Array, right: Array, out: Array, rows: int, depth: int, e
     room for `rows` rounded up to ROW_MULTIPLE. Without `exact`, a processor that has no fused
     multiply-add may round twice instead of imitating one.
     """
-    lanes, columns = VECTOR_BYTES // out.itemsize, right.shape[1]
+    lanes = VECTOR_BYTES // out.itemsize
+    columns = right.shape[1]
     down, along = left.strides[0] // left.itemsize, left.strides[1] // left.itemsize
     chunk = CHUNK if out.itemsize == 4 else depth
     column = 0

@@ -39,7 +39,8 @@ def loadable(data: Array) -> Array:
 
 class Vector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any) -> None:
-        self.dtype, self.lanes = dtype, 512 // dtype.bitwidth
+        self.dtype = dtype
+        self.lanes = 512 // dtype.bitwidth
         super().__init__(f"{dtype}x{self.lanes}")
 
 

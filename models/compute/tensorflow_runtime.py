@@ -21,7 +21,8 @@ Out = TypeVar("Out")
 def _silenced() -> Iterator[None]:
     """TensorFlow's C++ logs bypass Python's streams, and start before it reads its log level."""
     sys.stderr.flush()
-    saved, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    saved = os.dup(2)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     try:
         if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3":
             os.dup2(nowhere, 2)

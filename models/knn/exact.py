@@ -56,7 +56,8 @@ def scaled_like(training: ScaledRows, features: Array, resources: Resources) -> 
     if not rows.unit:
         return rows
     count, width = rows.data.shape
-    rows, origin = rows._replace(lengths=np.empty(count)), np.zeros(width)
+    rows = rows._replace(lengths=np.empty(count))
+    origin = np.zeros(width)
     resources.map(
         lambda part: _measure_lengths(rows, origin, part.start, part.stop),
         resources.batches(count, 2**16, least=1 + 2**18 // width),
@@ -146,7 +147,8 @@ def _float_distance(
 ) -> Any:
     first = row * rows.data.shape[1]
     length = load1(rows.lengths, row) if unit else 1.0
-    pending, depth = simd.scratch32(), 0
+    pending = simd.scratch32()
+    depth = 0
     for run in range(len(rows.runs)):
         start, stop = rows.runs[run, 0], rows.runs[run, 1]
         tail = stop - ((stop - start) & 7)
@@ -173,7 +175,8 @@ def _float_distance(
 
 @inline
 def _byte_distance(rows: ScaledRows, first: int, points: Array, other: int) -> float:
-    width, value = rows.data.shape[1], 0.0
+    width = rows.data.shape[1]
+    value = 0.0
     for start in range(0, width, _BYTES_IN_A_SUM):
         sums = splat(np.int32(0))
         for column in range(start, min(start + _BYTES_IN_A_SUM, width), 64):

@@ -22,8 +22,10 @@ class SearchesOutside:
         new_search: Callable[[Array], NeighbourSearch],
         most_kept: int,
     ) -> None:
-        self._features, self._training_folds = features, training_folds
-        self._new_search, self._most_kept = new_search, most_kept
+        self._features = features
+        self._training_folds = training_folds
+        self._new_search = new_search
+        self._most_kept = most_kept
         self._kept: dict[int, tuple[NeighbourSearch, Array]] = {}
         self._lock = threading.Lock()  # So that there is only one copy besides those.
 
@@ -55,7 +57,9 @@ class FoldFilter:
 
         Only folds of one row each need no search `outside` them.
         """
-        self._fold_of_row, self._training_folds, self._k = fold_of_row, training_folds, k
+        self._fold_of_row = fold_of_row
+        self._training_folds = training_folds
+        self._k = k
         self._outside = outside
         self._sizes = np.bincount(training_folds, minlength=fold_of_row.max() + 1)
         largest = int(self._sizes.max())
@@ -67,9 +71,13 @@ class FoldFilter:
 
     def find(self, search: NeighbourSearch, features: Array, row_numbers: Array) -> Neighbours:
         """The k nearest rows outside each query's fold. The few that fall short look further."""
-        folds, k = self._fold_of_row[row_numbers], self._k
-        rows, distances = np.zeros((len(features), k), np.int32), np.zeros((len(features), k))
-        waiting, wanted, directionless = np.arange(len(features)), self.first_k, [np.empty(0, int)]
+        folds = self._fold_of_row[row_numbers]
+        k = self._k
+        rows = np.zeros((len(features), k), np.int32)
+        distances = np.zeros((len(features), k))
+        waiting = np.arange(len(features))
+        wanted = self.first_k
+        directionless = [np.empty(0, int)]
         while len(waiting):
             short = []
             for batch in np.array_split(waiting, -(-len(waiting) * wanted // _MOST_FOUND)):
@@ -84,12 +92,14 @@ class FoldFilter:
                 distances[batch[enough]] = found.distances[taken].reshape(-1, k)
                 directionless.append(batch[found.directionless])
                 short.append(batch[~enough])
-            waiting, wanted = np.concatenate(short), min(4 * wanted, self._always_enough)
+            waiting = np.concatenate(short)
+            wanted = min(4 * wanted, self._always_enough)
             # Rows that lie together, as one site's do, would each look through their whole fold.
             stuck, counts = np.unique(folds[waiting], return_counts=True)
             work = counts * np.minimum(self._sizes[stuck], 4 * wanted)
             for fold in stuck[work > len(self._training_folds)].tolist():
                 assert self._outside
-                batch, waiting = waiting[folds[waiting] == fold], waiting[folds[waiting] != fold]
+                batch = waiting[folds[waiting] == fold]
+                waiting = waiting[folds[waiting] != fold]
                 rows[batch], distances[batch], _ = self._outside.find(fold, features[batch])
         return Neighbours(rows, distances, np.concatenate(directionless))

@@ -55,7 +55,8 @@ class Cost(NamedTuple):
 def screen_costs(training: ScaledRows, k: int, *, compares_bytes: bool) -> dict[str, Cost]:
     """The screens that can serve a training set on the CPU."""
     rows, features = training.data.shape
-    measuring, divisions = measuring_cycles(training), training.scaled + training.unit
+    measuring = measuring_cycles(training)
+    divisions = training.scaled + training.unit
     ranking = 16 * k * math.log2(k + 1)
     exact_pair = 16 + features * (0.08 if compares_bytes else 0.12 if features >= 32 else 0.25)
     exact_pair *= FLOAT_SLOWNESS
@@ -111,8 +112,12 @@ class Index:
         answered: Counter[str],
     ) -> None:
         """Screens are planned for this k. `answered` counts the queries that each one proves."""
-        self._training, self._k, self._first_screen = training, k, first_screen
-        self._resources, self._files, self._answered = resources, files, answered
+        self._training = training
+        self._k = k
+        self._first_screen = first_screen
+        self._resources = resources
+        self._files = files
+        self._answered = answered
         self.screens: dict[str, Screen | None] = {"scan": Scan(training, resources)}
         """Those built so far. None stands for one that turned out not to fit."""
         self._cycles_spent = 0.0  # Since a screen was last built.
@@ -122,7 +127,8 @@ class Index:
 
     def search(self, queries: ScaledRows, chosen: Array, k: int, still_expected: int) -> Nearest:
         """The k nearest training rows of each chosen query, by exact distance and then by row."""
-        nearest, asked = Nearest.empty(len(queries.data), k), len(chosen)
+        nearest = Nearest.empty(len(queries.data), k)
+        asked = len(chosen)
         in_bytes = compares_bytes(self._training, queries)
         untried = screen_costs(self._training, k, compares_bytes=in_bytes)
         name = self._first_screen
@@ -134,7 +140,8 @@ class Index:
                     stack.enter_context(self._resources.serial_blas())
                     stack.enter_context(np.errstate(all="ignore"))
                     if name not in self.screens:
-                        self.screens[name], self._cycles_spent = self._build(name, writing), 0.0
+                        self.screens[name] = self._build(name, writing)
+                        self._cycles_spent = 0.0
                 cost = untried.pop(name, Cost(0, 0, 0))
                 if screen := self.screens[name]:
                     self._cycles_spent += cost.searching(len(chosen))
@@ -185,7 +192,8 @@ class Index:
         return "-".join(parts)
 
     def _build(self, name: str, writing: ExitStack) -> Screen | None:
-        training, resources = self._training, self._resources
+        training = self._training
+        resources = self._resources
         if name == "tensorflow":
             from shardscore.models.knn.screens.accelerated import TensorFlowScreen
 
@@ -204,10 +212,13 @@ class Index:
         return Cascade(training, sketch, self._rows, tiles, resources, gives_up=sketch.rounded)
 
     def _load_or_build(self, name: str, writing: ExitStack) -> dict[str, Array] | None:
-        training, resources, files = self._training, self._resources, self._files
+        training = self._training
+        resources = self._resources
+        files = self._files
         if files and (kept := index_file.load(files, self._file_name(name))):
             return kept
-        room, arrays = room_bytes(training.data.nbytes, resources), None
+        room = room_bytes(training.data.nbytes, resources)
+        arrays = None
         if name == "tree":
             if len(self._rows) * training.data.shape[1] * 9 <= room + 2**26:
                 arrays = build_tree(training, self._centring, self._rows, resources)
@@ -241,7 +252,8 @@ def without_surplus_copies(data: Array, k: int) -> Array:
     prints = fingerprints(data)
     order = np.argsort(prints, kind="stable")
     repeats = np.zeros(count, np.bool_)
-    suspects, step = np.flatnonzero(np.diff(prints[order]) == 0) + 1, max(1, 2**20 // features)
+    suspects = np.flatnonzero(np.diff(prints[order]) == 0) + 1
+    step = max(1, 2**20 // features)
     for start in range(0, len(suspects), step):
         part = suspects[start : start + step]
         repeats[part] = (data[order[part]] == data[order[part - 1]]).all(axis=1)

@@ -78,7 +78,8 @@ def load(files: IndexCache, name: str) -> dict[str, Array] | None:
 
 def _arrays_in(memory: mmap.mmap) -> dict[str, Array]:
     header = memory.readline()
-    arrays, end = {}, len(header)
+    arrays = {}
+    end = len(header)
     for key, dtype, shape in json.loads(header):
         start = end + -end % _LINE
         arrays[key] = np.frombuffer(memory, dtype, math.prod(shape), start).reshape(shape)

@@ -53,7 +53,9 @@ def vote(
     resources: Resources,
 ) -> tuple[Votes, Array]:
     """The main variant's votes, and each variant's winners as int32 (variants, rows)."""
-    rows, classes, variants = len(neighbours), len(class_weights), rules.variants
+    rows = len(neighbours)
+    classes = len(class_weights)
+    variants = rules.variants
     order = sorted((_WEIGHT_NAMES.index(name), k, at) for at, (k, name) in enumerate(variants))
     weighting, ks, variant = np.array(order).T.copy()
     ballot = _Ballot(variant, ks, weighting, float(rules.temperature), class_weights)
@@ -102,7 +104,9 @@ def _count(
 ) -> None:
     """Classes take slots as they are met, so the slots are in the order of nearness."""
     for row in range(start, stop):
-        counted, used, total = 0, 0, 0.0
+        counted = 0
+        used = 0
+        total = 0.0
         for turn in range(len(ballot.k)):
             weighting = ballot.weighting[turn]
             for place in range(counted, ballot.k[turn]):
@@ -112,7 +116,8 @@ def _count(
                 )
                 if count.slot_of_class[label] < 0:
                     count.slot_of_class[label] = used
-                    count.classes[used], count.weights[used] = label, 0.0
+                    count.classes[used] = label
+                    count.weights[used] = 0.0
                     used += 1
                 count.weights[np.uint32(count.slot_of_class[label])] += weight
                 total += weight
@@ -120,14 +125,17 @@ def _count(
             best, _ = leader(count.classes, count.weights, used, main.first_listed_wins)
             winners[ballot.variant[turn], row] = count.classes[best]
             if ballot.variant[turn] == 0:
-                main.counts[row], main.totals[row] = used, total
+                main.counts[row] = used
+                main.totals[row] = total
                 for slot in range(used):
                     main.classes[row, slot] = count.classes[slot]
                     main.weights[row, slot] = count.weights[slot]
             if turn + 1 == len(ballot.k) or ballot.weighting[turn + 1] != weighting:
                 for slot in range(used):
                     count.slot_of_class[np.uint32(count.classes[slot])] = -1
-                counted, used, total = 0, 0, 0.0
+                counted = 0
+                used = 0
+                total = 0.0
 
 
 def class_weights(labels: Array, classes: int, weighting: str | None) -> Array:

@@ -23,7 +23,8 @@ class Nearest(NamedTuple):
 
     @classmethod
     def empty(cls, queries: int, k: int) -> "Nearest":
-        distances, rows = np.full((queries, k), np.inf), np.full((queries, k), NO_ROW, np.int32)
+        distances = np.full((queries, k), np.inf)
+        rows = np.full((queries, k), NO_ROW, np.int32)
         return cls(distances, rows, np.zeros(queries, np.int32))
 
     def put(self, queries: Array, found: "Nearest") -> None:
@@ -61,7 +62,8 @@ def offer(nearest: Nearest, query: int, row: int, value: float) -> None:
             break
         distances[place], rows[place] = distances[before], rows[before]
         place = before
-    distances[place], rows[place] = value, row
+    distances[place] = value
+    rows[place] = row
 
 
 @inline
@@ -71,8 +73,10 @@ def _farther(distance: float, row: int, other_distance: float, other_row: int) -
 
 @inline
 def _replace_worst(distances: Array, rows: Array, size: int, row: int, value: float) -> None:
-    one, last = np.uint64(1), np.uint64(size - 1)
-    place, left = np.uint64(0), one
+    one = np.uint64(1)
+    last = np.uint64(size - 1)
+    place = np.uint64(0)
+    left = one
     while left <= last:
         right = min(left + one, last)
         child = left + np.uint64(
@@ -81,8 +85,10 @@ def _replace_worst(distances: Array, rows: Array, size: int, row: int, value: fl
         if not _farther(distances[child], rows[child], value, row):
             break
         distances[place], rows[place] = distances[child], rows[child]
-        place, left = child, child + child + one
-    distances[place], rows[place] = value, row
+        place = child
+        left = child + child + one
+    distances[place] = value
+    rows[place] = row
 
 
 @kernel

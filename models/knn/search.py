@@ -48,7 +48,9 @@ class NeighbourSearch:
 
         `engine` is "numba", "tensorflow", or the name of the screen to try first.
         """
-        self._metric, self._k, self._resources = metric, k, resources
+        self._metric = metric
+        self._k = k
+        self._resources = resources
         scaling = (
             fit_scaling(features, scale, resources=resources) if isinstance(scale, str) else scale
         )
@@ -89,14 +91,16 @@ class NeighbourSearch:
 
     def find(self, features: Array, k: int | None = None) -> Neighbours:
         """Each row's neighbours. `k` may be anything up to the number of training rows."""
-        k, (count, width) = self._k if k is None else k, self._training.data.shape
+        k = self._k if k is None else k
+        (count, width) = self._training.data.shape
         if not 1 <= k <= count or features.shape[1:] != (width,):
             raise ValueError(
                 f"Cannot find {k} neighbours for rows of shape {features.shape[1:]} "
                 f"among {count} rows of {width} features."
             )
         queries = scaled_like(self._training, features, self._resources)
-        chosen, skipped = np.arange(len(features)), directionless(queries)
+        chosen = np.arange(len(features))
+        skipped = directionless(queries)
         if len(skipped):
             chosen = np.delete(chosen, skipped)
         distances, rows, _ = self._index_serving(k).search(

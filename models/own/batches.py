@@ -69,13 +69,15 @@ class BatchSize:
         good_speed = max(self._rows_per_second.values()) * (1 - _NOISE)
         fastest = min(size for size, speed in self._rows_per_second.items() if speed >= good_speed)
         if rows >= 4 * fastest or 2 * rows > self._most or seconds > _LONGEST_SECONDS:
-            self.rows, self._searching = fastest, False
+            self.rows = fastest
+            self._searching = False
         else:
             self.rows *= 2
 
     def shrink(self, rows: int) -> None:
         """Stay at or below a size that fitted, after a larger one ran out of memory."""
-        self.rows, self._searching = min(self.rows, rows), False
+        self.rows = min(self.rows, rows)
+        self._searching = False
 
 
 def choose_output(outputs: dict[str, Array], wanted: str | None) -> Array:
@@ -145,13 +147,16 @@ class BatchRunner:
     ) -> None:
         """`width` is how many values the model must give for a row, once that is known."""
         self._label = model.label_output if with_label else None
-        self._model, self._output, self._width = model, setup.output, width
+        self._model = model
+        self._output = setup.output
+        self._width = width
         self._feeder = Feeder(model, setup)
         most_rows = resources.memory_bytes // (_row_bytes(model, setup) * _MEMORY_PER_INPUT_BYTE)
         self._size = BatchSize(most_rows, self._feeder.fixed_rows)
 
     def run(self, rows: Array, least_batches: int = 1) -> Outputs:
-        outputs, most_rows = Outputs(), -(-len(rows) // least_batches)
+        outputs = Outputs()
+        most_rows = -(-len(rows) // least_batches)
         with _ONE_AT_A_TIME:
             self._run_in_batches(rows, slice(0, len(rows)), most_rows, outputs)
         return outputs
@@ -164,7 +169,8 @@ class BatchRunner:
             start = stop
 
     def _run_or_split(self, rows: Array, batch: slice, outputs: Outputs) -> None:
-        count, started = batch.stop - batch.start, time.perf_counter()
+        count = batch.stop - batch.start
+        started = time.perf_counter()
         try:
             outputs.parts.append((batch, self._call(rows[batch])))
         except SystemExit as error:
@@ -181,14 +187,16 @@ class BatchRunner:
             outputs.seconds_per_row = min(outputs.seconds_per_row, seconds / count)
             return
         # This is outside the handler because the error holds on to the failed batch's memory.
-        step, failures = -(-count // (2 if out_of_memory else _PARTS)), len(outputs.raised)
+        step = -(-count // (2 if out_of_memory else _PARTS))
+        failures = len(outputs.raised)
         self._run_in_batches(rows, batch, step, outputs)
         if out_of_memory and len(outputs.raised) == failures:  # No single row was to blame.
             self._size.shrink(step)
 
     def _call(self, rows: Array) -> Array:
         batch = self._feeder.feed(rows)
-        outputs, names = self._model.run(batch), self._model.class_names
+        outputs = self._model.run(batch)
+        names = self._model.class_names
         values = as_rows(choose_output(outputs, self._output), len(batch[0]), names)
         if self._label:
             values = np.hstack([values, as_rows(outputs[self._label], len(values), names)])

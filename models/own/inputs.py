@@ -23,7 +23,8 @@ class Feeder:
     """Prepares batches for a model. Making one refuses rows that can never fit it."""
 
     def __init__(self, model: LoadedModel, setup: ModelSetup) -> None:
-        self._inputs, self._setup = model.inputs, setup
+        self._inputs = model.inputs
+        self._setup = setup
         self._order: list[int] | None = None
         _check_text(model.inputs, setup)
         if len(model.inputs) > 1:
@@ -146,7 +147,9 @@ def _arrangement(
     """A function that gives rows the input's shape, or one that `_fit_axes` can finish."""
     if input.shape is None:
         return _as_shape([] if rows.text else rows.shape)
-    have, want, width = rows.shape, input.shape[1:], math.prod(rows.shape)
+    have = rows.shape
+    want = input.shape[1:]
+    width = math.prod(rows.shape)
     want_picture = PictureShape.of(want, channels_first) if len(want) == 3 else None
     if len(have) == 1:
         if flat_fit := _fill(want, width):

@@ -19,7 +19,8 @@ def are_fractions(values: Array) -> Array:
 
 def are_probabilities(values: Array) -> Array:
     """For each row, whether it is a lone probability, or adds up to 1 within its own rounding."""
-    in_range, width = are_fractions(values), values.shape[1]
+    in_range = are_fractions(values)
+    width = values.shape[1]
     if width == 1:
         return in_range
     with np.errstate(over="ignore", invalid="ignore"):
@@ -44,7 +45,8 @@ def read_scores(
     values: Array, answers: Array | None, reading: Reading, rejected: dict[int, str]
 ) -> Prediction:
     """`answers` are predicted classes, which stand even where another class scores higher."""
-    scale, columns = reading.scale, {} if answers is None else {"prediction_0": answers}
+    scale = reading.scale
+    columns = {} if answers is None else {"prediction_0": answers}
     if scale == "none":
         return Prediction(None, columns, rejected)
     if probable := scale in ("probabilities", "confidence"):

@@ -16,7 +16,8 @@ from shardscore.models.own.usage import ModelSetup, Reading, TrialResult
 from shardscore.models.prediction import Prediction
 
 TRIAL_ROWS = 32
-_TRIAL_PICTURES, _LARGE_ROW_VALUES = 8, 2**15
+_TRIAL_PICTURES = 8
+_LARGE_ROW_VALUES = 2**15
 _SIGNATURE_COLUMNS = 64
 _BATCHES = 2  # The first is slow, so only the second shows what a row costs.
 _NOT_PROBABILITIES = (
@@ -51,7 +52,8 @@ def try_model(
         if not outputs.parts and model.inputs[0].shape is None and len(setup.rows.shape) > 1:
             flat = replace(setup, rows=replace(setup.rows, shape=[rows.shape[1]]))
             if (flat_outputs := run(flat)).parts:
-                setup, outputs = flat, flat_outputs
+                setup = flat
+                outputs = flat_outputs
     except InputError as error:
         raise InputError(f"Cannot use {name}: {error}") from None
     if not outputs.parts:
@@ -117,7 +119,9 @@ class TriedModel:
         resources: Resources,
     ) -> None:
         """`good_row` is a batch of one row, which the model scored in its trial."""
-        self.trial, self._name, self._good_row = trial, name, good_row
+        self.trial = trial
+        self._name = name
+        self._good_row = good_row
         self._runner = BatchRunner(
             model, trial.setup, resources, trial.width, with_label=trial.with_label
         )
@@ -133,10 +137,12 @@ class TriedModel:
 
 class OwnClassifier:
     def __init__(self, model: TriedModel, reading: Reading) -> None:
-        self._model, self._reading = model, reading
+        self._model = model
+        self._reading = reading
 
     def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        reading, answers = self._reading, None
+        reading = self._reading
+        answers = None
         values, rejected = self._model.outputs(features)
         # A logit of -inf only rules its class out, so it is the highest score that must be finite.
         _reject_unless_finite(values.max(axis=1, keepdims=True), rejected)

@@ -40,7 +40,8 @@ def _program() -> Any:
             tf.reduce_sum(tf.square(features), 1),
         )
 
-    matrix, labels = tf.TensorSpec([None, None]), tf.TensorSpec([None], tf.int32)
+    matrix = tf.TensorSpec([None, None])
+    labels = tf.TensorSpec([None], tf.int32)
     return tf.function(evaluate, [matrix, labels, tf.TensorSpec([None]), matrix], autograph=False)
 
 

@@ -30,7 +30,8 @@ class Sample:
             influences = misses, misses * leverages
             chances = np.maximum(*(_chances(each, draws, size // 2) for each in influences))
         chosen = np.flatnonzero(chances >= draws)
-        self.resources, self.shares = examples.resources, examples.shares[chosen] / chances[chosen]
+        self.resources = examples.resources
+        self.shares = examples.shares[chosen] / chances[chosen]
         self.slices = Resources().batches(len(chosen), max(512, len(chosen) // _SLICES + 1))
         self.rows = examples.scaled(chosen, dtype)
 
@@ -75,7 +76,8 @@ def _root_by_cholesky(sample: Sample, point: Array, ridge: Array) -> Array:
 
     between = sum(sample.resources.map(products, sample.slices), np.zeros((point.size,) * 2))
     # A class's own block is minus the sum of the others, which avoids cancelling in p - p².
-    blocks, own = between.reshape(classes, width, classes, width), np.arange(classes)
+    blocks = between.reshape(classes, width, classes, width)
+    own = np.arange(classes)
     blocks += np.diag(ridge / classes)[:, None]
     blocks[own, :, own] = 0
     blocks[own, :, own] = -blocks.sum(axis=2)
@@ -87,7 +89,8 @@ def _root_by_cholesky(sample: Sample, point: Array, ridge: Array) -> Array:
 def _root_by_qr(sample: Sample, point: Array, ridge: Array) -> Array:
     """The same triangle, from a square root of each row's Hessian."""
     classes = point.shape[1]
-    identity, probabilities = np.eye(classes)[:, :-1], sample.probabilities(point)
+    identity = np.eye(classes)[:, :-1]
+    probabilities = sample.probabilities(point)
     sizes = np.sqrt(probabilities * sample.shares[:, None])
     triangle = np.kron(identity - 1 / classes, np.diag(np.sqrt(ridge)))
     for part in Resources().batches(len(sizes), max(4 * len(point), 1024 // classes)):
@@ -102,7 +105,9 @@ class AxisCurvature:
     """Each class's curvature along each feature, or if `rotated`, along each principal axis."""
 
     def __init__(self, sample: Sample, point: Array, ridge: Array, *, rotated: bool) -> None:
-        self._sample, self._ridge, self.dtype = sample, ridge[:, None], sample.rows.dtype
+        self._sample = sample
+        self._ridge = ridge[:, None]
+        self.dtype = sample.rows.dtype
         # Every row adds some curvature, since a long step can make any of them doubtful again.
         # An outlier adds no more than a hundred ordinary rows, or it would hide their directions.
         lengths = np.vecdot(sample.rows, sample.rows)

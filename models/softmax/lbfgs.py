@@ -34,12 +34,15 @@ def search_line(evaluate: Callable[[Array], State], start: State, direction: Arr
     first = short = _Probe(0.0, start.value, float(np.vdot(start.gradient, direction)))
     if not -np.inf < first.slope < 0:
         return None
-    step, long, best = 1.0, None, None
+    step = 1.0
+    long = None
+    best = None
     for _ in range(_MOST_TRIALS):
         reached = evaluate(start.point + step * direction)
         trial = _Probe(step, reached.value, float(np.vdot(reached.gradient, direction)))
         if _helps(first, trial, start.noise):
-            short, best = trial, reached
+            short = trial
+            best = reached
             if trial.slope >= 0.9 * first.slope:
                 break
         else:
@@ -97,7 +100,8 @@ def solve(examples: Examples, penalty: Array, start: Array, stopping: Stopping) 
 
 class _Solver:
     def __init__(self, examples: Examples, penalty: Array, start: Array) -> None:
-        self._examples, self._penalty = examples, np.append(penalty, 0)[:, None]
+        self._examples = examples
+        self._penalty = np.append(penalty, 0)[:, None]
         self._preconditioner = Preconditioner(examples, classes=start.shape[1])
         self.dtype: Any = np.float64 if self._preconditioner.is_small else np.float32
         self.history: list[float] = []
@@ -105,7 +109,8 @@ class _Solver:
 
     def evaluate(self, point: Array) -> State:
         self._preconditioner.passes += 1
-        evaluation, pull = self._examples.evaluate(point, self.dtype), self._penalty * point
+        evaluation = self._examples.evaluate(point, self.dtype)
+        pull = self._penalty * point
         value = evaluation.loss + float(np.vdot(pull, point)) / 2
         noise = 10 * float(np.finfo(self.dtype).eps) * value
         return State(point, value, evaluation.gradient + pull, evaluation, noise)
@@ -114,7 +119,9 @@ class _Solver:
         """Iterate until the gap is closed, or until this precision can gain no more."""
         pairs = deque[tuple[Array, Array, float]](maxlen=_MEMORY)
         polishing = _POLISHING_STEPS if self._preconditioner.is_small else 0
-        last_gain, least_gap, idle = state.value, np.inf, 0
+        last_gain = state.value
+        least_gap = np.inf
+        idle = 0
         while idle < _PATIENCE and np.isfinite(state.value):
             ridge = self._ridge(state)
             gap = float((np.square(state.gradient) / ridge[:, None]).sum() / 2)
@@ -127,7 +134,9 @@ class _Solver:
                 break
             idle += 1
             if gap < 0.9 * least_gap or state.value < last_gain - state.noise:
-                last_gain, least_gap, idle = state.value, min(gap, least_gap), 0
+                last_gain = state.value
+                least_gap = min(gap, least_gap)
+                idle = 0
             try:
                 if self._preconditioner.refresh(state, ridge, self.dtype):
                     pairs.clear()
@@ -158,7 +167,8 @@ class _Solver:
 
     def _direction(self, gradient: Array, pairs: deque[tuple[Array, Array, float]]) -> Array:
         """The two-loop recursion."""
-        direction, shares = -gradient, []
+        direction = -gradient
+        shares = []
         for s, y, sy in reversed(pairs):
             shares.append(np.vdot(s, direction) / sy)
             direction -= shares[-1] * y

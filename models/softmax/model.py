@@ -31,7 +31,8 @@ class SoftmaxModel:
     ) -> None:
         """`known_rows` holds the sorted fingerprints of the training rows, or is empty."""
         self._known_rows = KnownRows(known_rows) if len(known_rows) else None
-        self._resources, self._products_per_row = resources, (len(weights) + 16) * (len(bias) + 16)
+        self._resources = resources
+        self._products_per_row = (len(weights) + 16) * (len(bias) + 16)
         self._exact = self._first = _Multiplier(weights, bias, np.float64)
         if weights.size > _MOST_WEIGHTS_IN_FLOAT64:
             self._first = _Multiplier(weights, bias, np.float32)
@@ -77,11 +78,13 @@ class _Multiplier:
 
     def logits(self, features: Array) -> tuple[Array, Array]:
         """The float64 logits, and the rows for which this precision is not enough."""
-        count, dtype = len(features), self._weights.dtype
+        count = len(features)
+        dtype = self._weights.dtype
         height = max(products.block_height(count, self._classes), 1)
         block = products.padded_zeros(height, len(self._weights), dtype)
         sums = products.padded_zeros(height, self._classes, dtype)
-        logits, errors = np.empty((count, self._classes)), np.empty(count)
+        logits = np.empty((count, self._classes))
+        errors = np.empty(count)
         model = self._weights, self._bias, self._error_per_length
         _score(loadable(features), self._unscaled, *model, block, sums, logits, errors)
         return logits, np.flatnonzero(errors > _WIDEST_ERROR)

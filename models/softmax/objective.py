@@ -50,7 +50,9 @@ class Examples:
         return np.asarray(self.weights / self.weights.sum())
 
     def subset(self, chosen: Array) -> "Examples":
-        rows, labels, weights = self.rows[chosen], self.labels[chosen], self.weights[chosen]
+        rows = self.rows[chosen]
+        labels = self.labels[chosen]
+        weights = self.weights[chosen]
         return replace(self, rows=rows, labels=labels, weights=weights)
 
     def scaled(self, places: Array | slice, dtype: Any) -> Array:
@@ -62,8 +64,10 @@ class Examples:
 
     def evaluate(self, point: Array, dtype: Any) -> Evaluation:
         """Products have the precision `dtype`. The result does not depend on the threads."""
-        count, (width, classes) = len(self.rows), point.shape
-        data, weights = loadable(self.features), products.padded_copy(point, dtype)
+        count = len(self.rows)
+        (width, classes) = point.shape
+        data = loadable(self.features)
+        weights = products.padded_copy(point, dtype)
         scaling = self._scaling(width, dtype)
         misses, squared_lengths = np.empty(count), np.empty(count)
         height = products.block_height(count, classes)
@@ -144,7 +148,8 @@ def _to_slopes(
 
     The wrong classes are added up apart from the right one, so a tiny loss keeps its precision.
     """
-    start, step = row * logits.shape[1], lanes.VECTOR_BYTES // logits.itemsize
+    start = row * logits.shape[1]
+    step = lanes.VECTOR_BYTES // logits.itemsize
     top = lanes.greatest_score(logits, start, classes, logits)
     behind = np.float64(top) - logits[row, label]
     is_right = behind == 0 and lanes.count_reaching(logits, start, label, logits, top) == 0
@@ -158,7 +163,8 @@ def _to_slopes(
         sums = sums + odds
     wrong = total(sums)
     if behind == 0:
-        whole, loss = wrong + 1, math.log1p(wrong)
+        whole = wrong + 1
+        loss = math.log1p(wrong)
     else:
         whole = wrong + math.exp(-behind)
         loss = behind + math.log(whole)

@@ -15,15 +15,18 @@ from shardscore.models.softmax.objective import Examples, State
 
 _ITERATION_COST = 4e7  # Of the Python around a pass.
 _PASSES_ON_CREDIT = 20  # Few problems take less.
-_SAMPLE_ROWS, _MOST_SAMPLE_VALUES = 4096, 2**24
+_SAMPLE_ROWS = 4096
+_MOST_SAMPLE_VALUES = 2**24
 _MOST_WHOLE_PARAMETERS, _MOST_ROTATED_FEATURES = 2500, 4096  # Both matrices are square.
 _MANY_ITERATIONS = 30
 
 
 class Preconditioner:
     def __init__(self, examples: Examples, classes: int) -> None:
-        self._examples, self._classes = examples, classes
-        self._rows, self._width = len(examples.rows), len(examples.shift) + 1
+        self._examples = examples
+        self._classes = classes
+        self._rows = len(examples.rows)
+        self._width = len(examples.shift) + 1
         self._pass_cost = _ITERATION_COST + 2 * self._rows * (self._width + 100) * max(classes, 16)
         self._curvature: WholeHessian | AxisCurvature | None = None
         self._iteration = self._next_axes_iteration = 0
@@ -42,7 +45,8 @@ class Preconditioner:
 
     def refresh(self, state: State, ridge: Array, dtype: Any) -> bool:
         """Prepare for an iteration. True if the new estimate outdates what L-BFGS has learnt."""
-        iteration, current = self._iteration, self._curvature
+        iteration = self._iteration
+        current = self._curvature
         self._iteration += 1
         ridge = np.append(ridge[:-1], 1e-4 * ridge[-1])  # The bias needs only to stay invertible.
         if self._affords_whole():
@@ -76,15 +80,19 @@ class Preconditioner:
         qr_cost = 3 * self._classes * cost
         by_qr = iteration >= _MANY_ITERATIONS and qr_cost <= self._budget()
         self._next_whole_pass = self.passes + (qr_cost if by_qr else cost) / self._pass_cost / 4
-        misses, lengths = state.evaluation.misses, state.evaluation.squared_lengths
+        misses = state.evaluation.misses
+        lengths = state.evaluation.squared_lengths
         sample = Sample(self._examples, misses, lengths, rows, np.float64)
         return WholeHessian(sample, state.point, ridge, by_qr=by_qr)
 
     def _axes(self, state: State, ridge: Array, dtype: Any, iteration: int) -> AxisCurvature:
         """If many iterations have not been enough, seek the rows that the last sample lacked."""
-        width, rows, leverages = self._width, _SAMPLE_ROWS, state.evaluation.squared_lengths
+        width = self._width
+        rows = _SAMPLE_ROWS
+        leverages = state.evaluation.squared_lengths
         if iteration >= _MANY_ITERATIONS and isinstance(self._curvature, AxisCurvature):
-            rows, leverages = 2 * rows, self._curvature.leverages(self._examples)
+            rows = 2 * rows
+            leverages = self._curvature.leverages(self._examples)
         rows = min(self._rows, rows, 64 + _MOST_SAMPLE_VALUES // max(width, self._classes))
         cost = 2 * rows * width**2 + 15 * width**3
         rotated = width <= _MOST_ROTATED_FEATURES and cost <= self._budget()

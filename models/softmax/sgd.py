@@ -15,7 +15,8 @@ def descend(
     examples: Examples, classes: int, *, batch_size: int, rate: float, seed: int
 ) -> Iterator[Array]:
     """Yield the point after each epoch, without end."""
-    random, count = np.random.default_rng(seed), len(examples.rows)
+    random = np.random.default_rng(seed)
+    count = len(examples.rows)
     size = min(batch_size, count)
     batches = -(-count // size)
     inputs = tensors(examples, slice(None), examples.weights)

@@ -50,13 +50,13 @@ def train(
         if recipe.solver == "sgd" or resources.device == "gpu":
             from shardscore.models.compute.tensorflow_runtime import run_on_device
 
-            weights, bias, account = run_on_device(resources, fit)
+            weights, bias, fit_log = run_on_device(resources, fit)
         else:
-            weights, bias, account = fit()
-    if not all(np.isfinite(part).all() for part in (weights, bias, account["objective"])):
+            weights, bias, fit_log = fit()
+    if not all(np.isfinite(part).all() for part in (weights, bias, fit_log["objective"])):
         raise InputError("Training diverged. Use --scale range, or a lower --learning-rate.")
-    account |= {"solver": recipe.solver, "device": resources.device}
-    return weights, bias, account | {"seconds": time.perf_counter() - started}
+    fit_log |= {"solver": recipe.solver, "device": resources.device}
+    return weights, bias, fit_log | {"seconds": time.perf_counter() - started}
 
 
 def _examples(
@@ -139,7 +139,9 @@ def _by_lbfgs(
         return solve(_on_device(rows, shift, scale), penalty, start, stopping)
 
     examples = replace(examples, shift=shift, scale=scale)
-    point, c, trials = np.zeros((len(unit) + 1, classes)), recipe.c[0], []
+    point = np.zeros((len(unit) + 1, classes))
+    c = recipe.c[0]
+    trials = []
     priors = np.bincount(examples.labels, examples.weights, classes) / examples.weights.sum()
     point[-1] = np.log(priors + 1e-20)  # A class may have no row in a fold.
     if len(set(recipe.c)) > 1:
@@ -148,7 +150,9 @@ def _by_lbfgs(
             raise InputError(
                 "There are too few training rows to choose among --c values. Give one."
             )
-        rest, tenth, points = examples.subset(~in_tenth), examples.subset(in_tenth), {}
+        rest = examples.subset(~in_tenth)
+        tenth = examples.subset(in_tenth)
+        points = {}
         for option in sorted(set(recipe.c)):
             point = points[option] = fit(rest, option, point).state.point
             trials.append({"c": option, **_validated(tenth, point, examples)})
@@ -157,9 +161,9 @@ def _by_lbfgs(
         )["c"]
         point = points[c]
     state, history, converged = fit(examples, c, point)
-    account = {"objective": history[-1], "c": c, "converged": converged, "c_trials": trials}
-    account |= _quality(state.evaluation) | _validated(held_out, state.point, examples)
-    return *_folded(state.point, examples), account | {"iterations": history}
+    fit_log = {"objective": history[-1], "c": c, "converged": converged, "c_trials": trials}
+    fit_log |= _quality(state.evaluation) | _validated(held_out, state.point, examples)
+    return *_folded(state.point, examples), fit_log | {"iterations": history}
 
 
 def _typical_scaling(examples: Examples, unit: Array) -> tuple[Array, Array]:

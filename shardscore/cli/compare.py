@@ -58,8 +58,10 @@ def _ranking(found: Found) -> str:
     for job in found["jobs"]:
         test = {"points": "", "p (Holm)": "", "difference": "", "paired by": ""}
         if job["test"]:
-            test["points"], p_value = _points(job["difference"]), job["p_value_holm"]
-            test["p (Holm)"], test["difference"] = f"{p_value:.2g}", _verdict(p_value)
+            test["points"] = _points(job["difference"])
+            p_value = job["p_value_holm"]
+            test["p (Holm)"] = f"{p_value:.2g}"
+            test["difference"] = _verdict(p_value)
             test["paired by"] = job["paired_by"] or "unpaired"
         rows.append({"rank": job["rank"], **_job_cells(job), **test, "tags": tag_list(job["tags"])})
     note = "\n\nEach job is tested against the best." if len(rows) > 1 else ""

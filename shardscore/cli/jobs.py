@@ -111,7 +111,9 @@ def cancel(job: str) -> None:
 @shared.settings_options
 def resume(job: str, on_cluster: bool | None, wait: bool, **options: Any) -> int:
     """Do what a stopped job still lacks, keeping its finished shards."""
-    destination, handle, result = Destination.take(options), api.get_job(job, **cluster()), None
+    destination = Destination.take(options)
+    handle = api.get_job(job, **cluster())
+    result = None
     with destination.working("Resuming") as progress:
         handle.resume(cluster=on_cluster, progress=progress, **options)
         if wait or destination.out or handle.status()["state"] not in UNFINISHED:

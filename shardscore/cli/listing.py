@@ -99,7 +99,9 @@ class Watcher:
     """Reads a store's jobs again and again. Those that have ended cost it little or nothing."""
 
     def __init__(self, store: Store, tags: tuple[str, ...] = ()) -> None:
-        self._store, self._tags, self._frame = store, tags, 0
+        self._store = store
+        self._tags = tags
+        self._frame = 0
         self._statuses: dict[str, Status] = {}
         self._progress = defaultdict[str, deque[tuple[float, int]]](
             lambda: deque(maxlen=_RATE_FRAMES)
@@ -136,11 +138,13 @@ class Watcher:
         if status["state"] != "running":
             self._progress.pop(status["job_id"], None)
             return pace
-        job, shards = Job(self._store, status["job_id"]), status["shards"]
+        job = Job(self._store, status["job_id"])
+        shards = status["shards"]
         shard_rows = status["rows"] / shards["total"] if status["rows"] else job.plan.shard_rows
         recent = self._progress[job.id]
         recent.append((now, shards["done"]))
-        (then, done_then), left = recent[0], seconds_left(job)
+        (then, done_then) = recent[0]
+        left = seconds_left(job)
         if now > then:
             rate = max(0, shards["done"] - done_then) * shard_rows / (now - then)
             pace["rows/s"] = f"{rate:,.0f}"

@@ -97,7 +97,8 @@ def _completer(words: list[str]) -> Callable[[click.Context, click.Parameter, st
 
 
 def _job_option(field: msgspec.structs.FieldInfo) -> Any:
-    about, default = field.type.__metadata__[-1], field.default
+    about = field.type.__metadata__[-1]
+    default = field.default
     if isinstance(default, bool):
         return click.option(flag(field.name), is_flag=True, default=None, help=about.description)
     several = isinstance(default, tuple)

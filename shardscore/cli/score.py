@@ -109,7 +109,8 @@ def demo(workers: int | None) -> None:
 
     MNIST is by Yann LeCun, Corinna Cortes and Christopher Burges, from NIST data.
     """
-    sample, reports = Path(__file__).parent.parent / "mnist_sample.npz", {}
+    sample = Path(__file__).parent.parent / "mnist_sample.npz"
+    reports = {}
     jobs: dict[Any, dict[str, Any]] = {"knn": {"k": [3, 1, 5, 9], "shard_rows": 500}, "softmax": {}}
     for model, options in jobs.items():
         with progress_bar("Reading") as progress:
@@ -138,7 +139,8 @@ def evaluate(file: str, **options: Any) -> int:
     options["test"] = file  # So that --out is checked against it.
     destination = Destination.take(options)
     with destination.working("Reading") as progress:
-        data, store = options.pop("test"), setting("store")
+        data = options.pop("test")
+        store = setting("store")
         result = api.evaluate(data, store=store, progress=progress, **options)
     return destination.deliver(result)
 

@@ -59,7 +59,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         self._require(
             "n_jobs", is_whole and self.n_jobs != 0, "None or a whole number other than 0"
         )
-        threads, shared = machine.threads(), os.environ.get("OMP_NUM_THREADS", "")
+        threads = machine.threads()
+        shared = os.environ.get("OMP_NUM_THREADS", "")
         if self.n_jobs:
             threads = min(threads, self.n_jobs if self.n_jobs > 0 else threads + 1 + self.n_jobs)
         if shared.isdecimal():

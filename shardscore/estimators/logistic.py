@@ -55,11 +55,20 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         warm_start: bool = False,
         n_jobs: int | None = None,
     ) -> None:
-        self.penalty, self.C, self.l1_ratio, self.dual = penalty, C, l1_ratio, dual
-        self.fit_intercept, self.intercept_scaling = fit_intercept, intercept_scaling
-        self.class_weight, self.random_state = class_weight, random_state
-        self.solver, self.tol, self.max_iter, self.warm_start = solver, tol, max_iter, warm_start
-        self.verbose, self.n_jobs = verbose, n_jobs
+        self.penalty = penalty
+        self.C = C
+        self.l1_ratio = l1_ratio
+        self.dual = dual
+        self.fit_intercept = fit_intercept
+        self.intercept_scaling = intercept_scaling
+        self.class_weight = class_weight
+        self.random_state = random_state
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.verbose = verbose
+        self.n_jobs = n_jobs
 
     def _check_parameters(self) -> None:
         if self.penalty != "deprecated":  # The default in scikit-learn 1.8 and later.
@@ -93,7 +102,7 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         c = (self.C if self.penalty else np.inf) / (2 if len(classes) == 2 else 1)
         balanced = "balanced" if self.class_weight == "balanced" else None
         rows = np.flatnonzero(weights)
-        coefficients, bias, account = train(
+        coefficients, bias, fit_log = train(
             (features, labels),
             None,
             len(classes),
@@ -103,12 +112,15 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
             row_weights=weights[rows],
             stopping=Stopping(max(10 * self.tol, 1e-12), self.max_iter),
         )
-        self.classes_, self.n_iter_ = classes, np.array([len(account["iterations"]) - 1], np.int32)
-        self.coef_, self.intercept_ = coefficients.T.copy(), bias - bias.mean()
+        self.classes_ = classes
+        self.n_iter_ = np.array([len(fit_log["iterations"]) - 1], np.int32)
+        self.coef_ = coefficients.T.copy()
+        self.intercept_ = bias - bias.mean()
         if len(classes) == 2:
-            self.coef_, self.intercept_ = np.diff(self.coef_, axis=0), np.diff(self.intercept_)
+            self.coef_ = np.diff(self.coef_, axis=0)
+            self.intercept_ = np.diff(self.intercept_)
         self._load_predictor()
-        if not account["converged"]:
+        if not fit_log["converged"]:
             warnings.warn(
                 f"After {self.n_iter_[0]} iterations the fit is not known to be near the optimum. "
                 "Scale the data, lower C, or raise max_iter.",
@@ -147,9 +159,11 @@ class LogisticRegression(ClassifierMixin, Estimator):  # type: ignore[misc]
         return self.coef_.tobytes(), self.intercept_.tobytes()
 
     def _make_predictor(self) -> _Predictor:
-        weights, bias = self.coef_.T.astype(np.float64), self.intercept_.astype(np.float64)
+        weights = self.coef_.T.astype(np.float64)
+        bias = self.intercept_.astype(np.float64)
         if len(bias) == 1:  # The first class's logit is 0.
-            weights, bias = np.hstack([np.zeros_like(weights), weights]), np.append(0, bias)
+            weights = np.hstack([np.zeros_like(weights), weights])
+            bias = np.append(0, bias)
         model = SoftmaxModel(weights, bias, np.empty(0, np.uint64), self._cores)
         return _Predictor(model, self._coefficients())
 

@@ -40,12 +40,14 @@ class SearchEstimator(Estimator):
             name = "l1" if self.p == 1 else "l2"
         self.effective_metric_ = _OTHER_NAMES.get(name, name)
         self.effective_metric_params_: dict[str, Any] = {}
-        self._features, self.n_samples_fit_ = features, len(features)
+        self._features = features
+        self.n_samples_fit_ = len(features)
         self._load_predictor()
         return self
 
     def _make_predictor(self) -> NeighbourSearch:
-        k, metric = min(self.n_neighbors, self.n_samples_fit_), _METRICS[self.effective_metric_]
+        k = min(self.n_neighbors, self.n_samples_fit_)
+        metric = _METRICS[self.effective_metric_]
         try:
             return NeighbourSearch(self._features, k=int(k), metric=metric, resources=self._cores)
         except InputError as error:
@@ -79,7 +81,8 @@ class SearchEstimator(Estimator):
 
     def _nearest(self, X: Any, k: int | None = None) -> tuple[Array, Array]:
         queries, own_rows = self._queries_and_own_rows(X)
-        k, most = self.n_neighbors if k is None else k, self.n_samples_fit_ - (X is None)
+        k = self.n_neighbors if k is None else k
+        most = self.n_samples_fit_ - (X is None)
         if not (isinstance(k, Integral) and 0 < k <= most):
             raise ValueError(
                 f"Expected n_neighbors from 1 to {most}, but n_neighbors = {k!r}, "
@@ -125,9 +128,14 @@ class NearestNeighbors(SearchEstimator):
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
     ) -> None:
-        self.n_neighbors, self.radius = n_neighbors, radius
-        self.algorithm, self.leaf_size, self.n_jobs = algorithm, leaf_size, n_jobs
-        self.metric, self.p, self.metric_params = metric, p, metric_params
+        self.n_neighbors = n_neighbors
+        self.radius = radius
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.n_jobs = n_jobs
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
 
     def fit(self, X: Any, y: Any = None) -> Self:
         self._check_parameters()
@@ -142,13 +150,15 @@ class NearestNeighbors(SearchEstimator):
     ) -> Any:
         """For each row, arrays of the neighbours at most `radius` away. They are always sorted."""
         queries, own_rows = self._queries_and_own_rows(X)
-        radius, most = self.radius if radius is None else radius, self.n_samples_fit_ - (X is None)
+        radius = self.radius if radius is None else radius
+        most = self.n_samples_fit_ - (X is None)
         if not (isinstance(radius, Real) and radius >= 0):
             raise ValueError(f"radius must be 0 or more, not {radius!r}.")
         distances, rows = np.empty(len(queries), object), np.empty(len(queries), object)
         distances.fill(np.empty(0))
         rows.fill(np.empty(0, np.intp))
-        waiting, k = np.arange(len(queries)), min(_FIRST_K_IN_RADIUS, most)
+        waiting = np.arange(len(queries))
+        k = min(_FIRST_K_IN_RADIUS, most)
         while len(waiting) and k:  # A query whose neighbours are all within reach asks for more.
             found = self._find(queries[waiting], None if own_rows is None else waiting, k)
             counts = np.count_nonzero(found[0] <= radius, axis=1)
@@ -156,7 +166,8 @@ class NearestNeighbors(SearchEstimator):
             for place in np.flatnonzero(done):
                 distances[waiting[place]] = found[0][place, : counts[place]].copy()
                 rows[waiting[place]] = found[1][place, : counts[place]].astype(np.intp)
-            waiting, k = waiting[~done], min(4 * k, most)
+            waiting = waiting[~done]
+            k = min(4 * k, most)
         return (distances, rows) if return_distance else rows
 
     def radius_neighbors_graph(

@@ -28,9 +28,14 @@ class _VotingEstimator(MultiOutputMixin, SearchEstimator):  # type: ignore[misc]
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
     ) -> None:
-        self.n_neighbors, self.weights = n_neighbors, weights
-        self.algorithm, self.leaf_size, self.n_jobs = algorithm, leaf_size, n_jobs
-        self.metric, self.p, self.metric_params = metric, p, metric_params
+        self.n_neighbors = n_neighbors
+        self.weights = weights
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.n_jobs = n_jobs
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

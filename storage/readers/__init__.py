@@ -112,16 +112,14 @@ def read_npz(path: str) -> dict[str, Matrix]:
 
 def _open_object(name: str, data: Any, request: Request) -> Source:
     if request.for_model and tables.is_texts(data):
-        column = request.like.features[0][0] if request.like else "text"
-        data, request = (
-            {column: cells.from_python(list(data))},
-            replace(request, features=(column,)),
-        )
+        column = request.layout_to_match.features[0][0] if request.layout_to_match else "text"
+        data = {column: cells.from_python(list(data))}
+        request = replace(request, features=(column,))
     if tables.is_table(data):
         if source := rows_of_table(tables.memory_table(name, data, request.decimal), request):
             return source
         raise sources.no_rows(name)
-    if request.features and request.like is None:
+    if request.features and request.layout_to_match is None:
         raise InputError(f"{name} is an array, so --features cannot name its columns.")
     source = arrays.array_source(arrays.memory_array(name, data), request)
     return replace(source, borrowed=not hasattr(data, "tocsr") and not request.image_size)
@@ -153,7 +151,8 @@ def _with_label_files(
     if not set(join.columns) <= set(source.layout.ids):
         source = reopen(replace(request, keys=tuple(join.columns)))
     source = replace(source, layout=msgspec.structs.replace(source.layout, join=join))
-    labelling, versions = Labelling(parts, pattern, source.layout), [f.version for f in files]
+    labelling = Labelling(parts, pattern, source.layout)
+    versions = [f.version for f in files]
 
     def ranges(wanted: int) -> list[list[InputRange]]:
         shards = source.ranges(wanted)
@@ -193,7 +192,7 @@ def _with_training_names(
     batches: Iterator[Batch], layout: Layout, request: Request
 ) -> Iterator[Batch]:
     """Codes that come without names have those of the training set's codes."""
-    names = request.like.label_names if request.like else []
+    names = request.layout_to_match.label_names if request.layout_to_match else []
     if not names or layout.label_names or any(map(str.isdigit, names)):
         return batches
     return with_names(batches, names)

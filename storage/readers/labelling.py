@@ -120,7 +120,9 @@ def check_order(
 
 class Labelling:
     def __init__(self, parts: list[LabelColumn], where: str, layout: Layout) -> None:
-        self._parts, self._where, self._layout = parts, where, layout
+        self._parts = parts
+        self._where = where
+        self._layout = layout
         self._join = layout.join or Join()
         self.count = sum(part.rows for part in parts)
 
@@ -131,7 +133,8 @@ class Labelling:
     def _places(self) -> dict[str, int]:
         """The place of each key's label. A key may repeat only with the same label."""
         assert self._join.key
-        keys, places = self._their_keys(self._join.key[1]), dict[str, int]()
+        keys = self._their_keys(self._join.key[1])
+        places = dict[str, int]()
         for at, key in enumerate(keys):
             first = places.setdefault(key, at)
             if key and first != at and self._labels[first] != self._labels[at]:
@@ -194,7 +197,8 @@ class Labelling:
                     ours, theirs[start : start + len(ours)], pair, self._layout, every, self._where
                 )
             start += len(batch.features)
-            batch.labels, batch.untyped = find(batch), (batch.untyped - {None}) | untyped
+            batch.labels = find(batch)
+            batch.untyped = (batch.untyped - {None}) | untyped
             yield batch
 
     def _chunks(self, start: int, stop: int) -> Iterator[pa.Array]:
@@ -209,7 +213,8 @@ class Labelling:
 
         def take(batch: Batch) -> pa.Array:
             nonlocal held
-            wanted, taken = len(batch.features), []
+            wanted = len(batch.features)
+            taken = []
             while wanted and held is not None:
                 taken.append(held[:wanted])
                 # Looking ahead lets the file's last checks run before its last labels are used.
@@ -221,7 +226,8 @@ class Labelling:
 
     def _by_key(self, batch: Batch) -> pa.Array:
         assert self._join.key
-        known, of_pictures = self._places, is_picture_folder(self._layout)
+        known = self._places
+        of_pictures = is_picture_folder(self._layout)
         places = [
             next(
                 (known[name] for name in spellings(key, of_pictures=of_pictures) if name in known),

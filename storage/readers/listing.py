@@ -49,7 +49,8 @@ class _Pattern:
             fixed = next((at for at, part in enumerate(parts) if glob.has_magic(part)), fixed)
         self.root = "/".join(parts[:fixed]) or ("/" if text.startswith("/") else "")
         wild = [part for part in parts[fixed:] if part] or ["**"]
-        whole, flags = "/".join(wild), matching.GLOBSTAR | matching.DOTGLOB
+        whole = "/".join(wild)
+        flags = matching.GLOBSTAR | matching.DOTGLOB
         steps = ["/".join(wild[:end]) for end in range(1, len(wild) + 1)]
         self.matches = matching.compile(whole, flags=flags).match
         self.covers = matching.compile([whole, f"{whole}/**"], flags=flags).match
@@ -108,7 +109,8 @@ def _tree(pattern: _Pattern) -> folders.Tree:
 
 def _deleted_by_a_log_above(root: str, paths: list[str]) -> dict[str, str]:
     """A `key=value` folder may be a partition of a Delta table."""
-    table, partition = root.rstrip("/") if is_remote(root) else os.path.realpath(root), ""
+    table = root.rstrip("/") if is_remote(root) else os.path.realpath(root)
+    partition = ""
     while "=" in os.path.basename(table):
         table, name = os.path.split(table)
         partition = f"{name}/{partition}"
@@ -179,7 +181,8 @@ class _LocalTree(folders.Tree):
                 entries = sorted(scan, key=lambda entry: entry.name)
         except OSError as error:
             raise unreadable(os.path.join(self.root, folder), error) from None
-        prefix, real_prefix = os.path.join(folder, ""), os.path.join(trail[-1], "")
+        prefix = os.path.join(folder, "")
+        real_prefix = os.path.join(trail[-1], "")
         for entry in entries:
             path, real_path = prefix + entry.name, real_prefix + entry.name
             if entry.is_symlink():

@@ -13,7 +13,14 @@ import numpy as np
 
 from shardscore.errors import InputError
 from shardscore.storage.ahead import map_ahead, reading_threads
-from shardscore.storage.readers.source import MOST_FEATURES, Doubt, Matrix, Problems, Request, ask
+from shardscore.storage.readers.source import (
+    MOST_FEATURES,
+    Doubt,
+    Matrix,
+    Problems,
+    Request,
+    raise_if_ambiguous,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -28,7 +35,8 @@ _SUFFIX = re.compile(
 )
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _DEEP_GREY_MODES = ("I", "I;16", "I;16B", "F")
-_ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+_ORIENTATION_TAG = 0x0112
+_SIDEWAYS = (5, 6, 7, 8)
 
 Item = TypeVar("Item")
 Load = Callable[[Item], bytes | None]
@@ -65,8 +73,9 @@ def settle_shape(
     if not (headers := [header for header in found if header]):
         return None, []
     sizes = [size for size, _ in Counter(header.size for header in headers).most_common()]
-    size, differing = request.image_size or sizes[0], sizes[:2]
-    known = request.like.image_shape if request.like else None
+    size = request.image_size or sizes[0]
+    differing = sizes[:2]
+    known = request.layout_to_match.image_shape if request.layout_to_match else None
     if known and is_picture_shape(known) and math.prod(known) == width and not request.image_size:
         differing = list(dict.fromkeys([tuple(known[:2]), sizes[0]]))
         as_they_are = "shape" in request.accept and math.prod(size) == math.prod(known[:2])
@@ -164,7 +173,7 @@ def decode_pictures(
             problems.setdefault(row, found + place)
         elif isinstance(found, _Header):
             if request.role == "train" and _sizes_are_in_doubt(request):
-                ask([_size_doubt(where, shape[:2], found.size)])
+                raise_if_ambiguous([_size_doubt(where, shape[:2], found.size)])
             problems.setdefault(row, f"image{place} is not {shape_text(shape[:2])} (--image-size)")
         else:
             pixels = pixels.astype(np.promote_types(pixels.dtype, found.dtype), copy=False)

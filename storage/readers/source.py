@@ -33,7 +33,7 @@ class Doubt(NamedTuple):
     """A sentence with the options that settle it."""
 
 
-def ask(doubts: Iterable[Doubt]) -> None:
+def raise_if_ambiguous(doubts: Iterable[Doubt]) -> None:
     """Stop with one message that lists every doubt, if there are any."""
     lines = [f"{finding} {remedy}" for finding, remedy in dict.fromkeys(doubts)]
     if len(lines) > 1:
@@ -54,7 +54,7 @@ class Request:
     slices: tuple[str, ...] = ()
     decimal: str | None = None
     encoding: str | None = None
-    like: Layout | None = None
+    layout_to_match: Layout | None = None
     """The layout whose features this data must match."""
     separate_labels: bool = False
     join: str | None = None
@@ -154,13 +154,13 @@ def batch_rows(width: int) -> int:
     return max(1, min(2**17, 2**21 // max(1, width)))
 
 
-def check_width(name: str, width: int, like: Layout | None) -> None:
+def check_width(name: str, width: int, layout_to_match: Layout | None) -> None:
     if not 0 < width <= MOST_FEATURES:
         raise InputError(f"{name} has {width:,} features; from 1 to {MOST_FEATURES:,} can be used.")
-    if like and width != like.width:
+    if layout_to_match and width != layout_to_match.width:
         raise InputError(
-            f"{name} has {width:,} features, but {like.width:,} are needed to match the training "
-            "data. Check the file, or choose columns with --features, --id and --label."
+            f"{name} has {width:,} features, but {layout_to_match.width:,} are needed to match the "
+            "training data. Check the file, or choose columns with --features, --id and --label."
         )
 
 
@@ -198,7 +198,8 @@ def _all_bounded(values: Matrix) -> bool:
     # on the calling thread, so the values go in short rows.
     flat = values.reshape(-1)
     whole = flat.size - flat.size % _CHECKED_AT_ONCE
-    rows, rest = flat[:whole].reshape(-1, _CHECKED_AT_ONCE), flat[whole:]
+    rows = flat[:whole].reshape(-1, _CHECKED_AT_ONCE)
+    rest = flat[whole:]
     with np.errstate(all="ignore"):
         return float(np.vecdot(rows, rows).sum() + rest @ rest) < LARGEST_VALUE**2
 

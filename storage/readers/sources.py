@@ -24,9 +24,9 @@ from shardscore.storage.readers.source import (
     Request,
     Source,
     Span,
-    ask,
     even_spans,
     no_ranges,
+    raise_if_ambiguous,
 )
 from shardscore.storage.schema import InputRange, Layout
 
@@ -99,7 +99,8 @@ def _ranges(
         return no_ranges(file.name, obstacle or "its format cannot be cut")
 
     def ranges(wanted: int) -> list[list[InputRange]]:
-        shards, first = [], 0
+        shards = []
+        first = 0
         for span in spans(wanted):
             if span.rows:
                 where = {"files": [file.version], "folder": file.root, **span._asdict()}
@@ -122,8 +123,10 @@ def files_source(name: str, files: list[InputFile], request: Request) -> Source:
         source = follow(file, request, layout)
         if source and source.labelled != first.labelled and not request.separate_labels:
             names = (file.name, first.name) if first.labelled else (first.name, file.name)
-            ask([] if "unlabelled-files" in request.accept else [_unlabelled_doubt(*names)])
-        ask(source.doubts if source else ())
+            raise_if_ambiguous(
+                [] if "unlabelled-files" in request.accept else [_unlabelled_doubt(*names)]
+            )
+        raise_if_ambiguous(source.doubts if source else ())
         return source
 
     def sources() -> Iterator[Source]:
@@ -186,14 +189,21 @@ def follow(
     file: InputFile, request: Request, layout: Layout, span: Span | None = None
 ) -> Source | None:
     """A file's rows, read as the layout says, with its columns spelled as they are there."""
-    like = layout
-    if request.like and not layout.image_shape:
-        like = msgspec.structs.replace(layout, image_shape=request.like.image_shape)
+    layout_to_match = layout
+    if request.layout_to_match and not layout.image_shape:
+        layout_to_match = msgspec.structs.replace(
+            layout, image_shape=request.layout_to_match.image_shape
+        )
     ids = request.ids if request.ids == ("none",) else tuple(layout.ids) if request.ids else ()
     keys = tuple(layout.join.columns) if layout.join else request.keys
     label = request.label or layout.label
     request = replace(
-        request, like=like, ids=ids, label=label, slices=tuple(layout.slices), keys=keys
+        request,
+        layout_to_match=layout_to_match,
+        ids=ids,
+        label=label,
+        slices=tuple(layout.slices),
+        keys=keys,
     )
     if (source := file_source(file, request, span)) is None:
         return None
@@ -214,7 +224,8 @@ def follow(
 
 def shape_doubts(source: Source, request: Request) -> list[Doubt]:
     """Rows of one size may differ in shape. Flat rows match any, and axes of 1 do not count."""
-    ours, theirs = source.layout.image_shape, request.like and request.like.image_shape
+    ours = source.layout.image_shape
+    theirs = request.layout_to_match and request.layout_to_match.image_shape
     if not ours or not theirs or "shape" in request.accept:
         return []
     axes = [[size for size in shape if size > 1] for shape in (ours, theirs)]

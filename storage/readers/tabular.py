@@ -19,9 +19,9 @@ from shardscore.storage.readers.source import (
     Problems,
     Request,
     Source,
-    ask,
     batch_rows,
     narrow,
+    raise_if_ambiguous,
 )
 from shardscore.storage.schema import Layout
 
@@ -38,7 +38,7 @@ def table_source(
     table.sample = _with_partitions(table.sample, table)
     in_file = [name for name in table.sample.column_names if name not in table.partitions]
     same_columns = Layout(features=[(n, 1) for n in in_file], named=table.named, columns=in_file)
-    later_tables = later and partial(later, replace(request, like=same_columns))
+    later_tables = later and partial(later, replace(request, layout_to_match=same_columns))
     layout, features = choose_roles(table, request, later_tables)
     keys = ColumnNames(table.name, layout.columns).require_all(request.keys, "--join")
     passed = list(
@@ -71,7 +71,7 @@ def table_source(
                 values = cells.text_values(chunk[names[0]], names[0], problems, trim=table.untyped)
             else:
                 if not table.numbers.is_proved:
-                    ask(table.numbers.learn(cells.with_marks(chunk.select(numeric))))
+                    raise_if_ambiguous(table.numbers.learn(cells.with_marks(chunk.select(numeric))))
                 values = _numbers(chunk, table, request, features, problems)
             if watch:
                 watch.recheck(problems)
@@ -109,7 +109,9 @@ def _numbers(
     for (name, width), stored in zip(features.widths, chunk.itercolumns(), strict=True):
         column = cells.plain(stored)
         if name in features.pictures or images.holds_pictures(column):
-            shape = features.pictures.get(name) or (request.like and request.like.image_shape)
+            shape = features.pictures.get(name) or (
+                request.layout_to_match and request.layout_to_match.image_shape
+            )
             parts.append(
                 images.decode_column(column, name, shape or [width], table, request, problems)
             )

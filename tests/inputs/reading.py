@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from shardscore.storage.readers import Request, open_source, read_ranges
-from shardscore.storage.readers.source import ask
+from shardscore.storage.readers.source import raise_if_ambiguous
 from shardscore.storage.schema import InputRange, Layout
 
 
@@ -25,7 +25,7 @@ def gathered(batches):
 
 def read(data, labels=None, role="test", **options):
     source = open_source(data, labels, Request(role, **options))
-    ask(source.doubts)
+    raise_if_ambiguous(source.doubts)
     found = gathered(source.batches())
     found.layout = source.layout
     return found

@@ -260,7 +260,10 @@ def test_a_model_gets_the_only_column_of_text(save):
     assert (source.layout.text, rows.tolist()) == (True, [["fine, 10/10"], [""], ["NA"]])
     assert next(source.batches()).problems == {1: "missing text in column 'review'"}
     Path("one.csv").write_text("review\n12\ngood, I think\n")
-    assert read("one.csv", "test", like=source.layout)[1].tolist() == [["12"], ["good, I think"]]
+    assert read("one.csv", "test", layout_to_match=source.layout)[1].tolist() == [
+        ["12"],
+        ["good, I think"],
+    ]
 
 
 def test_a_model_is_not_given_a_guess_among_columns_of_text():

@@ -111,10 +111,10 @@ def test_every_encoding_gives_pillows_pixels_in_the_training_sets_channels(pixel
     contents = [encoded(pixels, form) for form in ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")]
     contents += [encoded(COLOUR, "PNG", mode) for mode in ("1", "L", "LA", "P", "RGB", "RGBA")]
     contents += [encoded(COLOUR, "JPEG", mode, progressive=True) for mode in ("L", "RGB", "CMYK")]
-    like = read(pixels[None]).layout
+    layout_to_match = read(pixels[None]).layout
     mode = Image.fromarray(pixels).mode
     expected = [np.ravel(Image.open(io.BytesIO(cell)).convert(mode)).tolist() for cell in contents]
-    found = read(pa.table({"image": contents}), like=like)
+    found = read(pa.table({"image": contents}), layout_to_match=layout_to_match)
     assert (found.rows, found.problems) == (expected, {})
 
 

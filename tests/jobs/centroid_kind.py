@@ -19,9 +19,9 @@ class NearestCentroid:
 class Centroid(Kind):
     name = "centroid"
 
-    def load(self, job, host):
+    def load(self, job, context):
         training = job.model.training
-        predictor = host.cached(
+        predictor = context.cached(
             job,
             (self.name, training.features.hash, training.labels.hash),
             lambda: NearestCentroid(*load_rows(job, training)),

@@ -105,7 +105,7 @@ def test_a_schedules_submit_is_retried_without_the_dead_attempts_shards(monkeypa
     with monkeypatch.context() as monkeypatch, pytest.raises(SystemExit):
         submit(open_store(), options, job_id=job_id, on_step=die)
     dead = Job(open_store(), job_id)
-    assert (dead.done_shards(), dead.ending()) == ({0}, None)
+    assert (dead.done_shards(), dead.outcome_or_dead_owner()) == ({0}, None)
     job = submit(open_store(), FILES, job_id=job_id)
     assert (dead.is_current(), job.done_shards()) == (False, set())
     assert submit(open_store(), options, job_id=job_id).plan == job.plan

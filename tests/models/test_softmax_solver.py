@@ -36,10 +36,10 @@ def test_hard_tables_reach_the_optimum(scaling):
     proved = 0
     for seed in range(105):
         table = hard_table(seed)
-        weights, bias, account = fit(*table, scaling)
+        weights, bias, fit_log = fit(*table, scaling)
         assert excess(table, scaling, weights, bias) < 1e-3, seed
-        assert account["objective"] == pytest.approx(objective(*table, scaling, weights, bias))
-        proved += account["converged"]
+        assert fit_log["objective"] == pytest.approx(objective(*table, scaling, weights, bias))
+        proved += fit_log["converged"]
     assert proved >= 104  # With sentinels of 1e8 and C of 1e6, rounding can prevent the proof.
 
 
@@ -47,8 +47,8 @@ def test_hard_tables_reach_the_optimum(scaling):
 @pytest.mark.parametrize(("seed", "scaling"), [(0, "none"), (2, "standard"), (3, "none")])
 def test_larger_hard_tables_reach_the_optimum(shape, seed, scaling):
     table = hard_table(seed, *shape)
-    weights, bias, account = fit(*table, scaling)
-    assert account["converged"]
+    weights, bias, fit_log = fit(*table, scaling)
+    assert fit_log["converged"]
     assert excess(table, scaling, weights, bias) < 1e-3
 
 
@@ -58,10 +58,10 @@ def test_one_sentinel_does_not_hide_a_feature(sentinel):
     features, labels = random.standard_normal((2000, 5)), random.integers(2, size=2000)
     features[:, 0] += 4 * labels
     features[np.flatnonzero(labels == (sentinel > 0))[0], 0] = sentinel
-    account = fit(features, labels, scaling="none")[2]
-    assert account["converged"]
-    assert account["objective"] < 0.07
-    assert account["accuracy"] > 0.97
+    fit_log = fit(features, labels, scaling="none")[2]
+    assert fit_log["converged"]
+    assert fit_log["objective"] < 0.07
+    assert fit_log["accuracy"] > 0.97
 
 
 @pytest.mark.parametrize("seed", [0, 1, 3, 142])
@@ -75,8 +75,8 @@ def test_a_fit_that_is_cut_short_claims_no_more_than_is_true(seed):
 
 def test_rare_features_do_not_stall_a_wide_fit(mnist):
     """Standardised, a pixel that is seldom lit is huge, and a sample of the rows lacks it."""
-    account = fit(mnist.train[:12_000], mnist.train_labels[:12_000], 1, "standard", 2, most=400)[2]
-    assert account["converged"]
+    fit_log = fit(mnist.train[:12_000], mnist.train_labels[:12_000], 1, "standard", 2, most=400)[2]
+    assert fit_log["converged"]
 
 
 def test_weights_of_an_older_solver_are_not_reused(monkeypatch):
@@ -103,10 +103,10 @@ def test_sgd_weights_its_classes_too():
     features, labels = unbalanced()
     options = {"scaling": "standard", "class_weight": "balanced"}
     optimum = fit(features, labels, c=1e6, **options)[2]["loss"]
-    weights, bias, account = fit(features, labels, solver="sgd", epochs=60, **options)
+    weights, bias, fit_log = fit(features, labels, solver="sgd", epochs=60, **options)
     by_class = 1 / np.bincount(labels)[labels]
     loss = objective(features, labels, np.inf, "none", weights, bias, by_class)
-    assert account["loss"] == pytest.approx(loss, rel=1e-4)
+    assert fit_log["loss"] == pytest.approx(loss, rel=1e-4)
     assert loss < optimum * 1.05
 
 
@@ -114,19 +114,19 @@ def test_rows_select_a_fold_and_threads_change_nothing():
     features, labels = harness.blobs(train=30_000, features=40)["train"]
     rows = np.flatnonzero(labels != 1)[::-1]
     features[labels == 1] *= 1000  # Neither the scaling nor the loss may see these.
-    weights, bias, account = fit(features, labels, rows=rows, threads=3, class_weight="balanced")
+    weights, bias, fit_log = fit(features, labels, rows=rows, threads=3, class_weight="balanced")
     copied = fit(features[rows], labels[rows], class_weight="balanced")
     np.testing.assert_array_equal(weights, copied[0])
     np.testing.assert_array_equal(bias, copied[1])
-    assert account["converged"]
+    assert fit_log["converged"]
     assert 1 not in (features[rows] @ weights + bias).argmax(axis=1)
 
 
 def test_constant_features_give_the_classes_shares():
     labels = np.array([0, 1, 1, 1])
-    weights, bias, account = fit(np.full((4, 3), 7.0), labels)
+    weights, bias, fit_log = fit(np.full((4, 3), 7.0), labels)
     assert np.diff(np.full(3, 7) @ weights + bias) == pytest.approx(np.log(3))
-    assert (account["accuracy"], account["converged"]) == (0.75, True)
+    assert (fit_log["accuracy"], fit_log["converged"]) == (0.75, True)
 
 
 def test_the_summary_says_when_a_fit_has_not_converged(monkeypatch):

@@ -69,13 +69,13 @@ def test_the_gpus_program_finds_the_same_optimum(runtime, monkeypatch, memory_by
     program, blocks = accelerated._program(), []
     counting = lambda *block: blocks.append(len(block[0])) or program(*block)  # noqa: E731
     monkeypatch.setattr(accelerated, "_program", lambda: counting)
-    account = fit(Resources(device="gpu", memory_bytes=memory_bytes), **options)[2]
+    fit_log = fit(Resources(device="gpu", memory_bytes=memory_bytes), **options)[2]
     on_cpu = fit(Resources(), **options)[2]
-    assert account["converged"]
-    assert sum(blocks) >= 20_000 * (len(account["iterations"]) - 1) > 0  # It made every pass.
+    assert fit_log["converged"]
+    assert sum(blocks) >= 20_000 * (len(fit_log["iterations"]) - 1) > 0  # It made every pass.
     assert program.experimental_get_tracing_count() == 1
     for name in ("objective", "accuracy"):
-        assert account[name] == pytest.approx(on_cpu[name], rel=1e-3)
+        assert fit_log[name] == pytest.approx(on_cpu[name], rel=1e-3)
 
 
 @pytest.fixture(params=["ResourceExhaustedError", "InternalError"])
@@ -89,8 +89,8 @@ def full_gpu(runtime, monkeypatch, request):
 
 
 def test_a_full_gpu_gives_way_to_the_cpu(full_gpu, caplog):
-    weights, _, account = fit(Resources(device="gpu"), rows=20_000)
-    assert account["device"] == "cpu"
+    weights, _, fit_log = fit(Resources(device="gpu"), rows=20_000)
+    assert fit_log["device"] == "cpu"
     np.testing.assert_array_equal(weights, fit(Resources(), rows=20_000)[0])
     assert "Using the CPU" in caplog.text
 

@@ -33,9 +33,11 @@ class _Message(msgspec.Struct):
 
 class Broker:
     def __init__(self, url: str | None, store: Store) -> None:
-        self.url, self.store = settings.broker_url(url), store
+        self.url = settings.broker_url(url)
+        self.store = store
         self._connection = connection = Connection(self.url, store)
-        self._client, self._key = connection.client, connection.key
+        self._client = connection.client
+        self._key = connection.key
         self.leases = Leases(connection)
         self.notices = Notices(connection)
         self.roster = Roster(connection)
@@ -83,7 +85,8 @@ class Broker:
 
     def add_waiting(self, job_id: str, places: Mapping[str, int]) -> None:
         """Put steps in the job's waiting line, where those with low places come first."""
-        key, pairs = self._key("waiting", job_id), list(places.items())
+        key = self._key("waiting", job_id)
+        pairs = list(places.items())
         with self._client() as redis:
             pipeline = redis.pipeline(transaction=False)
             for start in range(0, len(pairs), _STEPS_A_COMMAND):

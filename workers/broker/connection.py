@@ -37,7 +37,8 @@ def _advice(error: BaseException) -> str:
 
 class Connection:
     def __init__(self, url: str, store: Store) -> None:
-        self._url, self._store = url, store
+        self._url = url
+        self._store = store
         self._publishing = threading.Lock()
         self._producer: Any = None
         try:
@@ -115,7 +116,8 @@ class Connection:
         from celery import Celery
 
         parts = redis.connection.parse_url(self._url)  # type: ignore[no-untyped-call]
-        url, tls = _celery_url(parts), None
+        url = _celery_url(parts)
+        tls = None
         if self._url.startswith("rediss:"):
             given = {name: value for name, value in parts.items() if name.startswith("ssl_")}
             tls = {"ssl_cert_reqs": ssl.CERT_REQUIRED} | given

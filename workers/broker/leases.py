@@ -41,7 +41,8 @@ class Tries(NamedTuple):
 
 class Leases:
     def __init__(self, connection: Connection) -> None:
-        self._client, self._key = connection.client, connection.key
+        self._client = connection.client
+        self._key = connection.key
 
     def _keys(self, job_id: str, step: str) -> tuple[str, str]:
         return self._key("lease", job_id, step), self._key("held", job_id)

@@ -23,10 +23,12 @@ _MEMBERS = "shardscore:members"
 
 class Notices:
     def __init__(self, connection: Connection) -> None:
-        self._client, self._key = connection.client, connection.key
+        self._client = connection.client
+        self._key = connection.key
 
     def put(self, name: str, value: Any, seconds: float, *, if_absent: bool = False) -> bool:
-        encoded, milliseconds = msgspec.json.encode(value), max(1, round(seconds * 1000))
+        encoded = msgspec.json.encode(value)
+        milliseconds = max(1, round(seconds * 1000))
         with self._client() as redis:
             return bool(redis.set(self._key(name), encoded, px=milliseconds, nx=if_absent))
 
@@ -108,7 +110,8 @@ class Roster:
         self, host: str, groups: Iterable[str], name: str, *, leaving: bool = False
     ) -> dict[str, int]:
         """Join (or leave) some groups of workers on a host, and count the workers in each."""
-        groups, now = list(groups), time.time()
+        groups = list(groups)
+        now = time.time()
         keys = [f"shardscore:sharers:{host}:{group}" for group in groups]
         with self._client() as redis:
             pipeline = redis.pipeline()

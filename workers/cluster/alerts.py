@@ -91,7 +91,8 @@ def _post_trial(schedule: Schedule) -> str:
 
 
 def _ask_for_trial(broker: Broker, fleet: str, schedule: Schedule) -> str:
-    trial, deadline = Trial(schedule.name, secrets.token_hex(8)), time.monotonic() + _TRIAL_SECONDS
+    trial = Trial(schedule.name, secrets.token_hex(8))
+    deadline = time.monotonic() + _TRIAL_SECONDS
     broker.notices.put(f"alert-trial:{fleet}", trial, _TRIAL_SECONDS)
     while time.monotonic() < deadline:
         if result := broker.notices.take(f"alert-result:{trial.token}", str):
@@ -109,7 +110,8 @@ def try_alert(broker: Broker, schedule: Schedule) -> str:
     with suppress(BrokerError):
         fleets = fleets_with(broker, variable)
     if fleets:
-        sender, result = f"fleet {fleets[0]}", _ask_for_trial(broker, fleets[0], schedule)
+        sender = f"fleet {fleets[0]}"
+        result = _ask_for_trial(broker, fleets[0], schedule)
     elif variable in webhook_variables():
         sender = f"this process, since no running worker has a URL in {variable}"
         result = _post_trial(schedule)

@@ -56,7 +56,8 @@ def _keep_beating() -> None:
     """Renew the lease, and say that this worker is alive. This thread never waits for the store."""
     steps: set[tuple[str, str]] = set()
     while True:
-        earlier, steps = steps, set(_running_steps())
+        earlier = steps
+        steps = set(_running_steps())
         with suppress(BrokerError):
             # A step that began since the last beat has a fresh lease, or has just released it.
             for job_id, step in steps & earlier:

@@ -96,10 +96,10 @@ def wait(
     job: Job,
     progress: Progress,
     timeout_seconds: float | None,
-    mend: Callable[[], object] | None = None,
+    supervise: Callable[[], object] | None = None,
 ) -> None:
-    """Return when the job has succeeded. `mend` does a supervisor's part, each second."""
-    waiter = _Waiter(broker, job, progress, mend)
+    """Return when the job has succeeded. `supervise` does a supervisor's part, each second."""
+    waiter = _Waiter(broker, job, progress, supervise)
     while (outcome := waiter.look()) is None:
         waited = waiter.waited()
         if timeout_seconds is not None and waited > timeout_seconds:
@@ -110,9 +110,12 @@ def wait(
 
 class _Waiter:
     def __init__(
-        self, broker: Broker, job: Job, progress: Progress, mend: Callable[[], object] | None
+        self, broker: Broker, job: Job, progress: Progress, supervise: Callable[[], object] | None
     ) -> None:
-        self._broker, self._job, self._progress, self._mend = broker, job, progress, mend
+        self._broker = broker
+        self._job = job
+        self._progress = progress
+        self._supervise = supervise
         self._started = time.monotonic()
         self._next_check, self._next_progress = 0.2, 0.0
         self._last_note: str | None = None
@@ -142,14 +145,14 @@ class _Waiter:
     def _check(self) -> Outcome | None:
         """Look for an ending that nobody has been able to record, or else for a cause of delay."""
         broker = self._broker
-        if self._mend:
-            self._mend()
+        if self._supervise:
+            self._supervise()
         job = self._job = current(self._job)
         if job.owner() is None:
             Job.find(job.store, job.id)  # Raises if it has been removed.
-        if outcome := job.ending() or unsaved_failure(broker, job):
+        if outcome := job.outcome_or_dead_owner() or unsaved_failure(broker, job):
             return outcome
-        if not self._mend and job.is_active():
+        if not self._supervise and job.is_active():
             reconcile(broker, [job])
             self._tell_user(why_waiting(broker, job) if self.waited() > _QUIET_SECONDS else None)
         return None

@@ -56,7 +56,8 @@ class _Gauges(Collector):
     def _fleet_figures(self) -> dict[str, float]:
         broker = self._supervisor.broker
         try:
-            workers, found = broker.members("worker"), last_round(broker)
+            workers = broker.members("worker")
+            found = last_round(broker)
         except BrokerError:
             return {"broker_up": 0}
         figures: dict[str, float] = {"broker_up": 1, "workers": len(workers)}

@@ -36,7 +36,8 @@ class PrivateRedis:
     """Redis on a socket that only this user can reach. It holds nothing that cannot be lost."""
 
     def __init__(self, folder: str) -> None:
-        self.url, self._starts = f"unix://{folder}/redis", 0
+        self.url = f"unix://{folder}/redis"
+        self._starts = 0
         options = ["--port", "0", "--unixsocket", f"{folder}/redis", "--save", "", "--dir", folder]
         self._command = [redis_program(), *options]
         self._server = self._start()
@@ -68,7 +69,8 @@ class PrivateRedis:
 def _ending_with_this_process() -> Callable[[], object] | None:
     if sys.platform != "linux":
         return None
-    prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
+    prctl = ctypes.CDLL(None).prctl
+    set_parent_death_signal = 1
     return lambda: prctl(set_parent_death_signal, signal.SIGKILL.value)
 
 
@@ -77,8 +79,11 @@ class PrivateCluster:
 
     def __init__(self, redis: PrivateRedis, broker: Broker, fleet: Fleet, size: int) -> None:
         self._redis = redis
-        self._broker, self._fleet, self._size = broker, fleet, size
-        self._feeder, self._all_started = StepFeeder(broker), False
+        self._broker = broker
+        self._fleet = fleet
+        self._size = size
+        self._feeder = StepFeeder(broker)
+        self._all_started = False
 
     def on_step(self, job: Job, step: Step) -> None:
         """Shards wait until all the workers are up, so that each gets some of a small job."""
@@ -89,7 +94,7 @@ class PrivateCluster:
                 add_to_line(self._broker, job, [step])
 
     def run(self, job: Job, progress: Progress) -> None:
-        def mend() -> None:
+        def supervise() -> None:
             self._redis.keep_running()
             self._fleet.keep(self._size)
             reconcile(self._broker, [job])
@@ -97,7 +102,7 @@ class PrivateCluster:
         _until(self._are_all_started, "The workers did not start in time.", _START_SECONDS)
         with suppress(BrokerError):
             reconcile(self._broker, [job], at_once=True)
-        wait(self._broker, job, progress, None, mend)
+        wait(self._broker, job, progress, None, supervise)
 
     def _are_all_started(self) -> bool:
         if not self._all_started:

@@ -71,7 +71,8 @@ class Fleet:
         self.variables: dict[str, str] = {}
         """More of the workers' environment."""
         self.deaths = 0
-        self._broker, self._settings = broker, worker_settings
+        self._broker = broker
+        self._settings = worker_settings
         self._workers: list[_Worker] = []
         self._started = 0
         self._no_starts_until = 0.0
@@ -87,12 +88,14 @@ class Fleet:
         for worker in [worker for worker in self._workers if worker.process.poll() is not None]:
             self._workers.remove(worker)
             with suppress(BrokerError):
-                roster, groups = self._broker.roster, machine.shared_groups()
+                roster = self._broker.roster
+                groups = machine.shared_groups()
                 roster.leave(worker.name)
                 roster.count_sharers(machine.host_id(), groups, worker.name, leaving=True)
             if not worker.leaving and size:
                 log.warning("Worker %s ended (status %s).", worker.name, worker.process.returncode)
-                self._no_starts_until, self.deaths = time.monotonic() + 0.5, self.deaths + 1
+                self._no_starts_until = time.monotonic() + 0.5
+                self.deaths = self.deaths + 1
         staying = [worker for worker in self._workers if not worker.leaving]
         for worker in staying[size:]:
             worker.leaving = True
@@ -111,7 +114,8 @@ class Fleet:
 
     def _start(self) -> None:
         self._started += 1
-        name, gpu = f"{self.name}-{self._started}", self._next_gpu()
+        name = f"{self.name}-{self._started}"
+        gpu = self._next_gpu()
         own = msgspec.structs.replace(self._settings, name=name, has_gpu=gpu is not None)
         environment = child_environment(self._broker, own) | {
             "CUDA_VISIBLE_DEVICES": gpu or "-1",

@@ -46,7 +46,8 @@ def rest_after(seconds: float) -> float:
 
 def reconcile(broker: Broker, jobs: list[Job], *, at_once: bool = False) -> Backlog:
     """Top up each job's share of the queue. Unless `at_once`, its listing may be put off."""
-    backlog, workers = Backlog(), broker.members("worker")
+    backlog = Backlog()
+    workers = broker.members("worker")
     has_gpu = any(worker.device == "gpu" for worker in workers)
     queued = defaultdict[str, set[str]](set, {job.id: set() for job in jobs})
     for job_id, step in broker.queued(QUEUES if has_gpu else (URGENT_QUEUE, STEP_QUEUE)):
@@ -101,7 +102,7 @@ def _ready_steps(broker: Broker, job: Job) -> list[Step] | None:
     if not job.has_ended():
         if not (job := current(job)).is_submitted():
             return None
-        if job.input_is_read() or (ending := job.ending()) is None:
+        if job.input_is_read() or (ending := job.outcome_or_dead_owner()) is None:
             return job.next_steps()
         job.finish(ending)  # Its submitter has died.
     job.deactivate()
@@ -128,11 +129,11 @@ def _line_up_early_reducer(broker: Broker, job: Job, ready: list[Step], workers:
     It needs the first shard's result. It gives up if a shard is late, and is then not tried again.
     """
     is_scoring = bool(ready) and ready[0].action is Action.SCORE and ready[0].shard > 0
-    account = job.account() if is_scoring else None
-    if account and not broker.notices.get(f"reduced:{job.id}", bool):
+    input_summary = job.input_summary() if is_scoring else None
+    if input_summary and not broker.notices.get(f"reduced:{job.id}", bool):
         # From the end of the line, it would start about one step before the last shard is done.
         steps_early = max(0, seconds_to_reduce(job) / _step_seconds(broker, job) - 1)
-        broker.add_waiting(job.id, {str(REDUCE): account.shards - int(steps_early * workers)})
+        broker.add_waiting(job.id, {str(REDUCE): input_summary.shards - int(steps_early * workers)})
 
 
 def enqueue_next(broker: Broker, job: Job, most: int, *, urgent: bool = False) -> int:

@@ -30,7 +30,8 @@ _ALERT = "alert"
 
 class Scheduler:
     def __init__(self, broker: Broker, name: str, settings: WorkerSettings) -> None:
-        self._broker, self._name = broker, name
+        self._broker = broker
+        self._name = name
         self._schedules: dict[str, Schedule] = {}
         self._due: dict[str, datetime] = {}
         """When each schedule next needs attention."""

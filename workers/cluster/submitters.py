@@ -29,7 +29,9 @@ _SUBMIT = "submit"
 
 class Submitters:
     def __init__(self, broker: Broker, name: str, settings: WorkerSettings) -> None:
-        self._broker, self._name, self._settings = broker, name, settings
+        self._broker = broker
+        self._name = name
+        self._settings = settings
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, schedule: Schedule, job_id: str) -> None:

@@ -52,11 +52,13 @@ class Supervisor:
         self, broker: Broker, settings: WorkerSettings, sizes: tuple[int, int] | None
     ) -> None:
         """`sizes` are the least and most workers; by default one for each GPU, or else one."""
-        self.broker, self.fleet = broker, Fleet(broker, settings)
+        self.broker = broker
+        self.fleet = Fleet(broker, settings)
         self.scheduler = Scheduler(broker, self.fleet.name, settings)
         self._least, self._most = sizes or (max(1, len(self.fleet.gpus)),) * 2
         check_size(self._least, self._most)
-        self._size, self._needed_at = self._least, 0.0
+        self._size = self._least
+        self._needed_at = 0.0
         self._signals = 0
         self._tended_at = time.monotonic()
 
@@ -66,7 +68,8 @@ class Supervisor:
 
     def run(self) -> None:
         """Serve until SIGTERM or Ctrl-C, then let the running steps finish. A second one kills."""
-        broker, fleet = self.broker, self.fleet
+        broker = self.broker
+        fleet = self.fleet
         broker.check()
         broker.check_versions()
         broker.store.mark_current_format()
@@ -135,7 +138,8 @@ class Supervisor:
             share = math.ceil(found.backlog.steps / max(1, found.fleets))
             needed = min(self._most, max(self._least, share))
             if needed >= size or time.monotonic() - self._needed_at > _LINGER_SECONDS:
-                size, self._needed_at = needed, time.monotonic()
+                size = needed
+                self._needed_at = time.monotonic()
         if size != self._size:
             log.info("Scaling from %d to %d worker(s).", self._size, size)
             self._size = size

@@ -135,7 +135,8 @@ def _open_job(job_id: str) -> Job | None:
 
 def _attempt(job: Job, step: Step) -> bool:
     """Return whether the step is done, or in another worker's hands."""
-    leases, lease = broker().leases, (job.id, str(step), me().name)
+    leases = broker().leases
+    lease = (job.id, str(step), me().name)
     if not leases.hold(*lease):
         return True
     done = False
@@ -151,7 +152,8 @@ def _attempt(job: Job, step: Step) -> bool:
 
 def _try(job: Job, step: Step) -> bool:
     """Run a step, and return whether it succeeded. Only a fault of its own uses up a try."""
-    leases, failed = broker().leases, False
+    leases = broker().leases
+    failed = False
     earlier = leases.start_try(job.id, str(step))
     if cause := _cause_to_give_up(step, earlier):
         fail(broker(), job, Outcome("failed", cause))
@@ -165,7 +167,8 @@ def _try(job: Job, step: Step) -> bool:
     except Exception as error:
         if not _is_due(job, step):
             return False
-        failed, outcome = True, failure(error, f"In {step.name}: ")
+        failed = True
+        outcome = failure(error, f"In {step.name}: ")
         log.warning("Step failed. %s", outcome.error, extra={"fields": _fields(job, step)})
         if earlier.failed + 1 >= MOST_TRIES or isinstance(error, InputError | DamagedFileError):
             fail(broker(), job, outcome)
@@ -198,7 +201,8 @@ def _fields(job: Job, step: Step) -> dict[str, object]:
 
 
 def _execute(job: Job, step: Step) -> None:
-    resources, sharers = runner().resources, count_sharers()
+    resources = runner().resources
+    sharers = count_sharers()
     resources.threads = machine.threads(sharers)
     resources.memory_bytes = machine.memory_bytes(sharers)
     started = time.perf_counter()

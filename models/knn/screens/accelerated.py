@@ -58,7 +58,8 @@ def program(squared: bool, returned: int) -> Any:
             scores = base - error + _l1_distances(queries, rows)
         # The lowest scores all lie in the groups with the lowest minima, so two short selections
         # replace one over the whole tile.
-        count, groups = scores.shape[0], scores.shape[1] // _GROUP
+        count = scores.shape[0]
+        groups = scores.shape[1] // _GROUP
         minima = tf.reduce_min(tf.reshape(scores, (count, _GROUP, groups)), 1)
         best = tf.math.top_k(-minima, min(returned, groups)).indices
         columns = tf.reshape(best[:, :, None] + tf.range(_GROUP) * groups, (count, -1))
@@ -73,10 +74,8 @@ def _l1_distances(queries: Any, rows: Any) -> Any:
     step = _l1_step(queries.shape[1])
 
     def add(first: Any, sums: Any) -> Any:
-        ours, theirs = (
-            tf.slice(queries, (0, first), (-1, step)),
-            tf.slice(rows, (first, 0), (step, -1)),
-        )
+        ours = tf.slice(queries, (0, first), (-1, step))
+        theirs = tf.slice(rows, (first, 0), (step, -1))
         return first + step, sums + tf.add_n(
             [abs(ours[:, i, None] - theirs[i]) for i in range(step)]
         )
@@ -93,7 +92,9 @@ class TensorFlowScreen:
     def __init__(
         self, training: ScaledRows, centring: Centring, rows: Array, resources: Resources
     ) -> None:
-        self._training, self._rows, self._resources = training, rows, resources
+        self._training = training
+        self._rows = rows
+        self._resources = resources
         self._sketch = Sketch.floats(centring, training.squared, input_rounding(resources.device))
         features = training.data.shape[1]
         self._width = padded(features, 8 if training.squared else _l1_step(features))
@@ -139,10 +140,13 @@ class TensorFlowScreen:
                 if self._tile_rows <= 256:
                     raise
                 self._resident &= self._tile_rows > 2**13
-                self._tile_rows, self._tiles = self._tile_rows // 2, {}
+                self._tile_rows = self._tile_rows // 2
+                self._tiles = {}
 
     def _search(self, queries: ScaledRows, batch: Array, nearest: Nearest, returned: int) -> Array:
-        count, k, step = len(batch), nearest.rows.shape[1], self._query_rows
+        count = len(batch)
+        k = nearest.rows.shape[1]
+        step = self._query_rows
         tiles = -(-len(self._rows) // self._tile_rows)
         size = padded(-(-len(self._rows) // tiles), 8 * _GROUP)
         returned = min(returned, size)
@@ -157,9 +161,11 @@ class TensorFlowScreen:
             (tf.constant(values[at : at + step]), tf.constant(slopes[at : at + step], tf.float32))
             for at in range(0, count, step)
         ]
-        best, unseen = Nearest.empty(count, k), np.full(count, np.inf)
+        best = Nearest.empty(count, k)
+        unseen = np.full(count, np.inf)
         for start in range(0, len(self._rows), size):
-            rows, tile = self._rows[start : start + size], self._tile(start, size)
+            rows = self._rows[start : start + size]
+            tile = self._tile(start, size)
             outputs = [screen(*part, *tile) for part in inputs]
             scores, columns = (np.concatenate(part)[:count] for part in zip(*outputs, strict=True))
             if returned < len(rows):
@@ -167,7 +173,8 @@ class TensorFlowScreen:
             found = Candidates.empty(count, returned)
             found.counts[:] = min(returned, len(rows))
             found.fields[:, SCORE] = found.fields[:, ESTIMATE] = scores
-            found.fields[:, ROW_ERROR], found.bits[:, ROW] = 0, rows.take(columns, mode="clip")
+            found.fields[:, ROW_ERROR] = 0
+            found.bits[:, ROW] = rows.take(columns, mode="clip")
             refine_candidates(self._training, points, state, found, best, len(self._rows))
         nearest.put(batch, best)
         proven = (unseen > state.terms[:, 0, BOUND]) | (unseen == np.inf)
@@ -182,12 +189,14 @@ class TensorFlowScreen:
             return self._tiles[start]
         rows = self._rows[start : start + size]
         values = np.zeros((self._width, size), np.float32)
-        bases, errors = np.full(size, _NEVER, np.float32), np.zeros(size, np.float32)
+        bases = np.full(size, _NEVER, np.float32)
+        errors = np.zeros(size, np.float32)
 
         def fill(part: slice) -> None:
             centred = self._sketch.centring.coordinates(self._training, rows[part])
             codes, terms = self._sketch.encode(*centred)
-            values[:, part], errors[part] = self._padded(codes, len(codes)).T, terms[:, 0, ERROR]
+            values[:, part] = self._padded(codes, len(codes)).T
+            errors[part] = terms[:, 0, ERROR]
             bases[part] = row_bases(terms[:, 0]) if self._training.squared else 0
 
         self._resources.map(fill, self._resources.batches(len(rows), max(16, 2**17 // self._width)))

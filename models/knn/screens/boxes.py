@@ -26,7 +26,8 @@ class Placed(NamedTuple):
 class LeadingAxes:
     def __init__(self, centring: Centring, projection: Array, squared: bool) -> None:
         """`projection` is float32 (features, axes), and cannot lengthen a difference by much."""
-        self._centring, self.projection = centring, projection
+        self._centring = centring
+        self.projection = projection
         growth, rounding = projection_bounds(projection, squared)
         self._error = 2 * growth * (rounding + 2 * ROUNDING)
         self.stretch = centring.gain * growth
@@ -47,15 +48,18 @@ class LeadingAxes:
 
 def group_into_tiles(placed: Placed, resources: Resources) -> tuple[Array, Array, Array]:
     """An order of the rows that makes tiles compact, with the tiles' boxes and centres."""
-    order, axes = split_rows(placed.values, TILE, resources).order, placed.values.shape[1]
+    order = split_rows(placed.values, TILE, resources).order
+    axes = placed.values.shape[1]
     members = np.pad(order, (0, -len(order) % TILE), "edge").reshape(-1, TILE)
     boxes = np.empty((len(members), 2, axes), np.float32)
     centres = np.full((padded(len(members)), axes), np.inf, np.float32)
 
     def enclose(part: slice) -> None:
         rows = members[part].T
-        values, error = placed.values.take(rows, axis=0), placed.error[rows].max(axis=0)[:, None]
-        boxes[part, 0], boxes[part, 1] = values.min(axis=0) - error, values.max(axis=0) + error
+        values = placed.values.take(rows, axis=0)
+        error = placed.error[rows].max(axis=0)[:, None]
+        boxes[part, 0] = values.min(axis=0) - error
+        boxes[part, 1] = values.max(axis=0) + error
         centres[part] = values.mean(axis=0)
 
     resources.map(enclose, resources.batches(len(members), 256, least=64))
@@ -78,9 +82,11 @@ def near_tiles(centres: Array, tiles: int, values: Array, resources: Resources) 
 
 @kernel
 def _nearest_in_each_lane(centres: Array, values: Array, distances: Array, groups: Array) -> None:
-    zero, axes = simd.splat(np.float32(0)), values.shape[1]
+    zero = simd.splat(np.float32(0))
+    axes = values.shape[1]
     for query in range(len(values)):
-        least, best = simd.splat(np.float32(np.inf)), zero
+        least = simd.splat(np.float32(np.inf))
+        best = zero
         for group in range(len(centres)):
             sums = zero
             for axis in range(axes):

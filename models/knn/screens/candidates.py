@@ -101,15 +101,18 @@ def set_bounds(batch: QueryBatch, query: int, first_level: int) -> None:
     for level in range(first_level, batch.terms.shape[1]):
         terms = batch.terms[query, level]
         reach = (stretched + terms[ERROR]) * (1 + SLACK)
-        slope, bound = -1.0, reach
+        slope = -1.0
+        bound = reach
         if batch.threshold[query] == GIVEN_UP:
             bound = -np.inf
         elif reach > 1e18:
-            slope, bound = 0.0, np.inf
+            slope = 0.0
+            bound = np.inf
         elif batch.squared:
             slope = -2 * (reach + batch.product_error * np.sqrt(terms[BASE]))
             bound = reach * reach - terms[BASE] * (1 - SLACK)
-        terms[SLOPE], terms[BOUND] = slope, bound
+        terms[SLOPE] = slope
+        terms[BOUND] = bound
 
 
 @kernel
@@ -130,8 +133,11 @@ def bet_on_estimates(batch: QueryBatch, query: int, found: Candidates, k: int) -
 
     Nothing is measured, so the caller must check in the end that k rows lie within it.
     """
-    count, fields, bits = found.counts[query], found.fields[query], found.bits[query]
-    estimates, negated_peaks = fields[ESTIMATE], simd.splat(np.float32(0))
+    count = found.counts[query]
+    fields = found.fields[query]
+    bits = found.bits[query]
+    estimates = fields[ESTIMATE]
+    negated_peaks = simd.splat(np.float32(0))
     low = np.float32(0)
     for index in range(count, count + 16):
         estimates[np.uint64(index)] = np.nan  # No comparison counts the rest of the last vector.
@@ -140,7 +146,8 @@ def bet_on_estimates(batch: QueryBatch, query: int, found: Candidates, k: int) -
         negated_peaks = simd.minimum(negated, negated_peaks)
     high = -simd.smallest(negated_peaks)
     for _ in range(24):
-        middle, within = (low + high) * np.float32(0.5), 0
+        middle = (low + high) * np.float32(0.5)
+        within = 0
         for index in range(0, count, 16):
             within += simd.count_bits(simd.at_most(simd.load16(estimates, index), middle))
         low, high = (middle, high) if within < k else (low, middle)
@@ -149,7 +156,9 @@ def bet_on_estimates(batch: QueryBatch, query: int, found: Candidates, k: int) -
     reach = high / batch.stretch
     batch.threshold[query] = min(batch.threshold[query], reach * reach if batch.squared else reach)
     set_bounds(batch, query, 0)
-    terms, kept, capacity = batch.terms[query, -1], 0, fields.shape[1]
+    terms = batch.terms[query, -1]
+    kept = 0
+    capacity = fields.shape[1]
     for index in range(0, count, 16):
         errors = simd.load16(fields, ROW_ERROR * capacity + index)
         scores = simd.load16(fields, SCORE * capacity + index) + simd.splat(terms[SLOPE]) * errors
@@ -173,7 +182,8 @@ def refine_candidates(
     A query that has cost more than `budget` exact distances is given up, unless the batch's other
     queries have been cheap enough to pay for it.
     """
-    order, ends = np.empty(found.fields.shape[2], np.int32), np.empty(_MOST_BUCKETS + 1, np.int32)
+    order = np.empty(found.fields.shape[2], np.int32)
+    ends = np.empty(_MOST_BUCKETS + 1, np.int32)
     if batch.measured.sum() < budget * len(points) / 2:
         budget *= len(points) // 4 + 1
     _refine(training, points, batch, found, nearest, budget, order, ends)
@@ -184,7 +194,8 @@ def _order_roughly(values: Array, count: int, order: Array, ends: Array) -> None
     """A counting sort. Likely neighbours come first, so that most others need no measuring."""
     low = high = values[0]
     for index in range(count):
-        low, high = min(low, values[index]), max(high, values[index])
+        low = min(low, values[index])
+        high = max(high, values[index])
     buckets = min(count + 1, _MOST_BUCKETS)
     gain = (buckets - 1) / (np.float64(high) - low + 1e-300)
     for bucket in range(buckets + 1):
@@ -210,18 +221,18 @@ def _refine(
     order: Array,
     ends: Array,
 ) -> None:
-    width, per_line = training.data.shape[1], 64 // training.data.itemsize
+    width = training.data.shape[1]
+    per_line = 64 // training.data.itemsize
     ahead = min(8, 1 + _FETCHED_BYTES // (width * training.data.itemsize))
     finest = batch.terms.shape[1] - 1
     for query in range(len(points)):
-        count, found.counts[query] = found.counts[query], 0
+        count = found.counts[query]
+        found.counts[query] = 0
         if count == 0:
             continue
-        fields, rows, terms = (
-            found.fields[query],
-            found.bits[query, ROW],
-            batch.terms[query, finest],
-        )
+        fields = found.fields[query]
+        rows = found.bits[query, ROW]
+        terms = batch.terms[query, finest]
         _order_roughly(fields[ESTIMATE], count, order, ends)
         for turn in range(-ahead, count):
             if turn + ahead < count:

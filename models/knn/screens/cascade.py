@@ -31,7 +31,9 @@ from shardscore.models.knn.screens.tiles import Tiles, TileScan, Visits, pack
 _BATCH_QUERIES = 1024
 _BATCH_VALUES = 2**21  # A batch's points, and its candidates, each stay under this many.
 _BLOCK_BYTES = 2**22  # Of sketches that are made, used and dropped.
-_NEAREST_TURN, _NEAR_TURN, _OTHER_TURN = 2, 1, 0
+_NEAREST_TURN = 2
+_NEAR_TURN = 1
+_OTHER_TURN = 0
 
 
 class _Stage(NamedTuple):
@@ -55,8 +57,12 @@ class Cascade:
         gives_up: bool = True,
     ) -> None:
         """Without `tiles`, they are made anew for each batch of queries."""
-        self._training, self.sketch, self._resources = training, sketch, resources
-        self._rows, self._tiles, self._gives_up = rows, tiles, gives_up
+        self._training = training
+        self.sketch = sketch
+        self._resources = resources
+        self._rows = rows
+        self._tiles = tiles
+        self._gives_up = gives_up
         self.work = Counter[str]()
         """Counts for benchmarks. Threads may lose a few."""
 
@@ -76,7 +82,8 @@ class Cascade:
         self, queries: ScaledRows, chosen: Array, nearest: Nearest, limits: Array, *, bet: bool
     ) -> None:
         """Search within `limits`, which are lowered to the final thresholds."""
-        k, sketch = nearest.rows.shape[1], self.sketch
+        k = nearest.rows.shape[1]
+        sketch = self.sketch
         capacity = padded(3 * k + 600) | 16  # A power of two would alias in the cache.
         # An exact distance costs about as much as 32 rows of the float screen.
         budget = 400 + 8 * k + len(self._rows) // 32 if self._gives_up else len(self._rows)
@@ -92,7 +99,8 @@ class Cascade:
             centred = sketch.centring.coordinates(queries, numbers, sketch.input_width)
             batch = make_batch(sketch, sketch.encode(*centred, queries=True), limits[places])
             points = query_points(self._training, queries, numbers)
-            found, best = Candidates.empty(len(numbers), capacity), Nearest.empty(len(numbers), k)
+            found = Candidates.empty(len(numbers), capacity)
+            best = Nearest.empty(len(numbers), k)
             scan = TileScan(sketch, batch, found, k if bet else 0)
             for tiles, order, visits, turn in route.stages(places, bet):
                 while len(order := scan.run(tiles, order, visits, turn)) or not bet or scan.is_full:
@@ -178,7 +186,8 @@ class OrderedCascade(Cascade):
         return _Route(np.argsort(near[:, 0]), stages)
 
     def _ordered_stages(self, placed: Placed, near: Array, k: int, bet: bool) -> Iterator[_Stage]:
-        tiles, (count, axes) = self._ordered, placed.values.shape
+        tiles = self._ordered
+        (count, axes) = placed.values.shape
         leading = np.zeros((axes, padded(count)), np.float32)
         leading[:, :count] = placed.values.T
         turns = np.zeros((len(tiles.codes), padded(count)), np.uint8)

@@ -69,7 +69,8 @@ def aligned(shape: tuple[int, ...], dtype: type) -> Array:
 def _convert(
     centring: Centring, rows: ScaledRows, chosen: Array, coordinates: Array, norms: Array
 ) -> None:
-    width, per_line = rows.data.shape[1], 64 // rows.data.itemsize
+    width = rows.data.shape[1]
+    per_line = 64 // rows.data.itemsize
     for index in range(len(chosen)):
         coming = chosen[min(index + 2, len(chosen) - 1)]
         for column in range(0, min(width, 32 * per_line), per_line):
@@ -94,8 +95,11 @@ def _convert_row(
     squared: bool,
 ) -> Any:
     width = rows.data.shape[1]
-    first, length = row * width, rows.lengths[row] if unit else 1.0
-    lanes, low, high = splat(0.0), splat(-_CLAMP), splat(_CLAMP)
+    first = row * width
+    length = rows.lengths[row] if unit else 1.0
+    lanes = splat(0.0)
+    low = splat(-_CLAMP)
+    high = splat(_CLAMP)
     for column in range(0, width & -8, 8):
         values = eight_coordinates(rows, first, column, length, scaled, unit)
         values = (values - load8(centring.centre, column)) * splat(centring.gain)

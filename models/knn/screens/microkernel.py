@@ -59,7 +59,8 @@ FLOAT_SLOWNESS = {"avx512": 1.0, "avx2": 1.3, "portable": 3.0}[FORM]
 # Without VNNI, widening each product to 32 bits would double the work. So products are added in
 # 16-bit lanes, which may wrap, over runs of RUN_BYTES. Bytes 0 and 1 of each word feed one lane and
 # bytes 2 and 3 the other. The true sum fits because the lengths of a lane's codes are capped.
-SHORT_SUMS, RUN_BYTES = _AVX2 and not _VNNI, 64
+SHORT_SUMS = _AVX2 and not _VNNI
+RUN_BYTES = 64
 ROW_LIMITS = (127.0, 234.0) if SHORT_SUMS else (127.0, math.inf)
 QUERY_LIMITS = (63.0, 140.0) if SHORT_SUMS else ROW_LIMITS
 """The largest code, and the greatest length of a lane's codes: 2 * 255 * 63, 234 * 140 < 2**15."""
@@ -67,7 +68,10 @@ QUERY_LIMITS = (63.0, 140.0) if SHORT_SUMS else ROW_LIMITS
 LAYOUT = "short-sums" if SHORT_SUMS else "full-sums"
 """Training codes made for one of these are not safe for the other."""
 
-_I8, _I16, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(64), ir.FloatType()
+_I8 = ir.IntType(8)
+_I16 = ir.IntType(16)
+_I64 = ir.IntType(64)
+_F32 = ir.FloatType()
 
 
 def _vector(element: Any, bits: int) -> Any:
@@ -142,7 +146,8 @@ def _join(builder: Any, vectors: list[Any]) -> Any:
 
 
 def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) -> Callable[..., Any]:
-    word_type, all_bytes = ir.IntType(8 * word_bytes), _vector(_I8, 8)
+    word_type = ir.IntType(8 * word_bytes)
+    all_bytes = _vector(_I8, 8)
     lanes = _BYTES // word_bytes
     rows_at_once = lanes * _VECTORS
     floats = ir.VectorType(_F32, rows_at_once)
@@ -182,7 +187,8 @@ def _generate(accumulate: Callable[..., Any], sum_type: Any, word_bytes: int) ->
 
         def add_run(first_byte: Any, run: Any, begin: Any, end: Any) -> list[list[Any]]:
             """Each query's sums over some of the bytes of `rows_at_once` rows."""
-            kind, slots = _vector(_I16, 16) if in_runs else sum_type, []
+            kind = _vector(_I16, 16) if in_runs else sum_type
+            slots = []
             for query in range(QUERIES):
                 start = kind(None)
                 if accumulate is _byte_dot:

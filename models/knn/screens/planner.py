@@ -40,7 +40,9 @@ from shardscore.models.knn.screens.tiles import (
 
 LEVEL_OVERHEAD = 40
 """What a level costs beyond its codes, as so many more bytes of them."""
-_FIT_ROWS, _TRIAL_ROWS, _TRIAL_QUERIES = 1536, 1536, 128
+_FIT_ROWS = 1536
+_TRIAL_ROWS = 1536
+_TRIAL_QUERIES = 128
 _WIDTHS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _AXES = 16
 _FEW_ROWS = 128  # Two tiles gain nothing from an order.
@@ -81,12 +83,14 @@ def plan_cascade(
     # Large training sets let a smaller share of rows through, which takes a larger trial to see.
     enlarged = min(4.0, max(1.0, len(rows) / 100_000) ** 0.5)
     affordable = resources.memory_bytes // (96 * features)
-    fit_rows, trial_rows = min(_FIT_ROWS, affordable), min(int(_TRIAL_ROWS * enlarged), affordable)
+    fit_rows = min(_FIT_ROWS, affordable)
+    trial_rows = min(int(_TRIAL_ROWS * enlarged), affordable)
     trial_queries = min(int(_TRIAL_QUERIES * enlarged), affordable, len(rows) // 2)
     sample = sample_rows(rows, fit_rows + trial_rows + trial_queries)
     if len(rows) <= _FEW_ROWS or affordable < 32:
         return None
-    queries, trial = sample[-trial_queries:], sample[:-trial_queries][-trial_rows:]
+    queries = sample[-trial_queries:]
+    trial = sample[:-trial_queries][-trial_rows:]
 
     def fit() -> tuple[list[Level], Array]:
         coordinates = _typical_coordinates(training, centring, sample[:fit_rows])
@@ -185,13 +189,15 @@ class _Trial:
     def __init__(
         self, training: ScaledRows, centring: Centring, rows: Array, queries: Array, rank: float
     ) -> None:
-        self._rows, self._radius = rows, _radius_at_rank(training, centring, rows, queries, rank)
+        self._rows = rows
+        self._radius = _radius_at_rank(training, centring, rows, queries, rank)
         width = padded(training.data.shape[1])
         self._centred = centring.coordinates(training, rows, width)
         self._queries = centring.coordinates(training, queries, width)
 
     def share_passing(self, sketch: Sketch) -> float:
-        tiles, count = empty_tiles(sketch, self._rows), len(self._radius)
+        tiles = empty_tiles(sketch, self._rows)
+        count = len(self._radius)
         fill_tiles(sketch, sketch.encode(*self._centred), tiles, 0)
         batch = make_batch(sketch, sketch.encode(*self._queries, queries=True), self._radius)
         found = Candidates.empty(count, len(self._rows) + SPARE_CANDIDATES)
@@ -207,7 +213,8 @@ def _radius_at_rank(
 ) -> Array:
     """Each query's distance at a fractional rank among some rows, by a power law."""
     known = int(np.clip(rank, 2, len(rows) // 8))
-    nearest, one_thread = Nearest.empty(len(queries), 8 * known), Resources()
+    nearest = Nearest.empty(len(queries), 8 * known)
+    one_thread = Resources()
     sketch = Sketch.floats(centring, training.squared)
     tiles = pack(training, sketch, rows, one_thread)
     data = training.data[queries]
@@ -217,6 +224,7 @@ def _radius_at_rank(
     )
     screen = Cascade(training, sketch, rows, tiles, one_thread, gives_up=False)
     screen.search(chosen, np.arange(len(queries)), nearest)
-    near, far = nearest.distances[:, known - 1], nearest.distances[:, -1]
+    near = nearest.distances[:, known - 1]
+    far = nearest.distances[:, -1]
     growth = np.median(np.log(far + 1e-300) - np.log(near + 1e-300)) / np.log(8)
     return np.asarray(near * (rank / known) ** growth)

@@ -48,11 +48,13 @@ def column_groups(sample: Array, widths: list[int]) -> dict[int, Array]:
     """For each width, a 0-or-1 matrix that adds up correlated columns. Narrower ones nest."""
     features = sample.shape[1]
     adjacent = -(-features // _MOST_PAIRED)
-    groups, columns = np.arange(features) // adjacent, sample.T.copy()
+    groups = np.arange(features) // adjacent
+    columns = sample.T.copy()
     if adjacent > 1:
         columns = np.add.reduceat(columns, range(0, features, adjacent))
     columns -= columns.mean(axis=1, keepdims=True)
-    moments, members = columns @ columns.T, {}
+    moments = columns @ columns.T
+    members = {}
     for width in sorted(widths, reverse=True):
         while len(columns) > width:
             count = min(len(columns) - width, -(-len(columns) // 4))
@@ -62,7 +64,9 @@ def column_groups(sample: Array, widths: list[int]) -> dict[int, Array]:
             numbers[merged] = numbers[kept]
             for matrix in (columns, moments, moments.T):
                 matrix[kept] += matrix[merged]
-            groups, columns, moments = numbers[groups], columns[others], moments[others][:, others]
+            groups = numbers[groups]
+            columns = columns[others]
+            moments = moments[others][:, others]
         members[width] = np.eye(width, dtype=np.float32)[groups]
     return members
 
@@ -89,7 +93,9 @@ def on_grid(sample: Array, projection: Array | None) -> Level:
     """A level for L1. Its step balances rounding against the values that fall off the grid."""
     values = sample[:_GRID_ROWS] if projection is None else sample[:_GRID_ROWS] @ projection
     values = np.sort(values, axis=0)
-    least, median, greatest = values[0], values[len(values) // 2], values[-1]
+    least = values[0]
+    median = values[len(values) // 2]
+    greatest = values[-1]
     step = np.float32(max(float((greatest - least).max()) / 255, FLOOR))
     best = np.inf, Level()
     while True:
@@ -103,4 +109,5 @@ def on_grid(sample: Array, projection: Array | None) -> Level:
         loss = float(np.abs(codes - np.rint(codes).clip(0, 255)).mean() * step)
         if not loss < 0.9 * best[0] or step < FLOOR:
             return best[1] if best[1].low is not None else Level(projection, low, float(step))
-        best, step = (loss, Level(projection, low, float(step))), step / 2
+        best = (loss, Level(projection, low, float(step)))
+        step = step / 2

@@ -37,18 +37,18 @@ _NO_ROUGH = _Rough(np.empty((0, 0), np.float32), np.empty((0, 0), np.float32), n
 
 class Scan:
     def __init__(self, training: ScaledRows, resources: Resources) -> None:
-        self._training, self._resources = training, resources
+        self._training = training
+        self._resources = resources
 
     def search(self, queries: ScaledRows, chosen: Array, nearest: Nearest) -> Array:
         """Fill in `nearest` for the chosen queries. None is left over."""
         count, width = self._training.data.shape
-        k, least_rows = nearest.rows.shape[1], 1 + _VALUES_WORTH_A_THREAD // (width + 48)
+        k = nearest.rows.shape[1]
+        least_rows = 1 + _VALUES_WORTH_A_THREAD // (width + 48)
 
         def scan(batch: Array, rows: slice) -> Nearest:
-            best, points = (
-                Nearest.empty(len(batch), k),
-                query_points(self._training, queries, batch),
-            )
+            best = Nearest.empty(len(batch), k)
+            points = query_points(self._training, queries, batch)
             if len(batch) >= 3 and points.itemsize > 1 and 32 <= width <= MOST_SCREENED_FEATURES:
                 self._scan_roughly(queries, batch, rows, points, best)
             else:
@@ -62,7 +62,8 @@ class Scan:
 
         row_ranges = self._resources.batches(count, count, least=max(least_rows, 16 * k))
         if len(chosen) >= 16 * self._resources.threads or len(row_ranges) == 1:
-            most, least = max(16, 2**17 // width), 1 + least_rows // count
+            most = max(16, 2**17 // width)
+            least = 1 + least_rows // count
             self._resources.map(scan_all_rows, self._resources.batches(len(chosen), most, least))
         else:
             parts = self._resources.map(lambda rows: scan(chosen, rows), row_ranges)
@@ -74,8 +75,10 @@ class Scan:
     def _scan_roughly(
         self, queries: ScaledRows, batch: Array, rows: slice, points: Array, best: Nearest
     ) -> None:
-        centring, width = Centring(points[0], 1.0), padded(points.shape[1])
-        centred, margin = centring.coordinates(queries, batch, width), 1 + sum_error(width) + SLACK
+        centring = Centring(points[0], 1.0)
+        width = padded(points.shape[1])
+        centred = centring.coordinates(queries, batch, width)
+        margin = 1 + sum_error(width) + SLACK
         step = 1 + _CHUNK_VALUES // width
         for start in range(rows.start, rows.stop, step):
             stop = min(start + step, rows.stop)
@@ -98,7 +101,8 @@ def _rough_limit(rough: _Rough, query: int, limit: float, squared: bool) -> Any:
 
 @inline
 def _rough_distance(rough: _Rough, row: int, query: int, squared: bool) -> Any:
-    width, sums = rough.rows.shape[1], simd.splat(np.float32(0))
+    width = rough.rows.shape[1]
+    sums = simd.splat(np.float32(0))
     for column in range(0, width, 16):
         values = simd.load16(rough.rows, row * width + column)
         gaps = values - simd.load16(rough.queries, query * width + column)

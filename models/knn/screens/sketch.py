@@ -123,7 +123,9 @@ class Sketch:
     @cached_property
     def _bounds(self) -> tuple[float, list[float]]:
         """How much the projections may lengthen a row, and each level's error for a unit row."""
-        length, error, errors = 1.0, 2 * ROUNDING, []
+        length = 1.0
+        error = 2 * ROUNDING
+        errors = []
         for projection, _, _ in reversed(self.levels):
             if projection is not None:
                 growth, rounding = projection_bounds(projection, self.squared)
@@ -148,7 +150,8 @@ class Sketch:
         """The codes of centred coordinates, which are padded to `input_width`."""
         terms = np.zeros((len(values), len(self.levels), 4), np.float32)
         if not self.rounded:
-            terms[:, 0, STEP], terms[:, 0, ERROR] = 1, norms * (2 * ROUNDING * (1 + SLACK))
+            terms[:, 0, STEP] = 1
+            terms[:, 0, ERROR] = norms * (2 * ROUNDING * (1 + SLACK))
             if self.squared:
                 terms[:, 0, BASE] = np.square(norms)
             return Codes(values.view(np.uint8), terms)
@@ -192,13 +195,17 @@ def _round_each(
     count, width = values.shape
     zero, shift = simd.splat(np.float32(0)), simd.splat(np.float32(zero_code))
     for row in range(count):
-        first, terms = row * width, out.terms[row, level]
-        peaks, longest, kept = simd.splat(np.float32(FLOOR)), 0.0, zero
+        first = row * width
+        terms = out.terms[row, level]
+        peaks = simd.splat(np.float32(FLOOR))
+        longest = 0.0
+        kept = zero
         for run in range(first, first + width, RUN_BYTES):
             squares = zero
             for at in range(run, min(run + RUN_BYTES, first + width), 16):
                 sizes = abs(simd.load16(values, at))
-                peaks, squares = simd.maximum(sizes, peaks), squares + sizes * sizes
+                peaks = simd.maximum(sizes, peaks)
+                squares = squares + sizes * sizes
             kept = kept + squares
             if longest_lane < np.inf:
                 lane = simd.total(squares * simd.load16(_FIRST_LANE, 0))
@@ -207,7 +214,8 @@ def _round_each(
         peak = -simd.smallest(zero - peaks)
         step = np.float32(max(peak / largest_code, np.sqrt(longest) / (longest_lane - 3)))
         inverse = simd.splat(np.float32(1 / step))
-        squares, misses = zero, zero
+        squares = zero
+        misses = zero
         for column in range(0, width, 16):
             exact = simd.load16(values, first + column) * inverse
             codes = simd.nearest_whole(exact)
@@ -216,7 +224,8 @@ def _round_each(
             misses = misses + (exact - codes) * (exact - codes)
         square = simd.total(squares)
         missed = step * (np.sqrt(simd.total(misses)) * 1.001 + np.sqrt(square) * SLACK)
-        terms[STEP], terms[BASE] = step, square * step * step
+        terms[STEP] = step
+        terms[BASE] = square * step * step
         terms[ERROR] = (missed + norms[row] * relative_error) * (1 + SLACK)
         terms[RESIDUAL] = max(0.0, norms[row] * norms[row] - simd.total(kept))
 
@@ -240,7 +249,9 @@ def _round_alike(
     zero, top = simd.splat(np.float32(0)), simd.splat(np.float32(255))
     inverse = simd.splat(np.float32(1 / step))
     for row in range(count):
-        misses, beyond, terms = zero, zero, out.terms[row, level]
+        misses = zero
+        beyond = zero
+        terms = out.terms[row, level]
         for column in range(0, width, 16):
             exact = (simd.load16(values, row * width + column) - simd.load16(low, column)) * inverse
             clamped = simd.minimum(simd.maximum(exact, zero), top)
@@ -249,5 +260,6 @@ def _round_alike(
             misses, beyond = misses + abs(clamped - codes), beyond + abs(exact - clamped)
         off_grid = simd.total(beyond)
         missed = step * (simd.total(misses) * 1.001 + width * (255 + off_grid) * SLACK)
-        terms[STEP], terms[BASE] = step, off_grid * step
+        terms[STEP] = step
+        terms[BASE] = off_grid * step
         terms[ERROR] = (missed + norms[row] * relative_error) * (1 + SLACK)

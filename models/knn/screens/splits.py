@@ -25,12 +25,14 @@ def split_rows(coordinates: Array, leaf_rows: int, resources: Resources) -> Spli
     splits = Splits(
         np.empty(count, np.int32), np.zeros(leaves, np.int32), np.zeros(leaves, np.float32)
     )
-    keys, size = np.arange(count, dtype=np.uint64), max(leaf_rows, 1 << (count - 1).bit_length())
+    keys = np.arange(count, dtype=np.uint64)
+    size = max(leaf_rows, 1 << (count - 1).bit_length())
 
     def halve(values: Array, keys: Array, start: int, size: int) -> None:
         """Halve each run of `size` keys. A key is a sortable coordinate above a row number."""
         axes, planes = splits.axes[start // leaf_rows :], splits.planes[start // leaf_rows :]
-        half, whole = size // 2, len(keys) // size * size
+        half = size // 2
+        whole = len(keys) // size * size
         _choose_axes(values, values.view(np.int32), keys, size, leaf_rows, axes)
         keys[:whole].reshape(-1, size).partition(half, axis=1)
         if len(keys) - whole > half:
@@ -44,7 +46,8 @@ def split_rows(coordinates: Array, leaf_rows: int, resources: Resources) -> Spli
 
     def split_subtree(start: int) -> None:
         members = keys[start : start + size].astype(np.uint32)
-        local, order = coordinates.take(members, axis=0), np.arange(len(members), dtype=np.uint64)
+        local = coordinates.take(members, axis=0)
+        order = np.arange(len(members), dtype=np.uint64)
         for depth in range((size // leaf_rows).bit_length() - 1):
             halve(local, order, start, size >> depth)
         splits.order[start : start + size] = members[order.astype(np.uint32)]
@@ -64,14 +67,17 @@ def _choose_axes(
     for start in range(0, len(keys) - size // 2, size):
         stop = min(start + size, len(keys))
         stride = max(2, size // 64)
-        axis, widest = 0, np.float32(-1)
+        axis = 0
+        widest = np.float32(-1)
         for column in range(coordinates.shape[1]):
             spread = np.float32(0)
             for at in range(start, (start + stop) // 2, stride):
-                one, other = np.uint32(keys[at]), np.uint32(keys[start + stop - 1 - at])
+                one = np.uint32(keys[at])
+                other = np.uint32(keys[start + stop - 1 - at])
                 spread += abs(coordinates[one, column] - coordinates[other, column])
             if spread > widest:
-                axis, widest = column, spread
+                axis = column
+                widest = spread
         axes[(start + size // 2) // leaf_rows] = axis
         for at in range(start, stop):
             row = np.uint32(keys[at])

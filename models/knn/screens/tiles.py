@@ -69,13 +69,15 @@ class Visits(NamedTuple):
     @classmethod
     def all_at_once(cls, tiles: int, queries: int) -> "Visits":
         lanes = padded(queries)
-        turns, leading = np.zeros((tiles, lanes), np.uint8), np.empty((0, lanes), np.float32)
+        turns = np.zeros((tiles, lanes), np.uint8)
+        leading = np.empty((0, lanes), np.float32)
         return cls(turns, leading, np.zeros(queries), 0.0)
 
 
 def row_bases(terms: Array) -> Array:
     """The BASE that the microkernel reads for training rows under L2."""
-    squares, errors = terms[..., BASE].astype(np.float64), terms[..., ERROR].astype(np.float64)
+    squares = terms[..., BASE].astype(np.float64)
+    errors = terms[..., ERROR].astype(np.float64)
     return np.asarray(squares * (1 - SLACK) - errors * errors)
 
 
@@ -136,7 +138,8 @@ class TileScan:
             scores=aligned((QUERIES, TILE), np.float32),
             met=np.zeros(len(sketch.levels), np.int64),
         )
-        self._batch, self._found = batch, found
+        self._batch = batch
+        self._found = found
 
     @property
     def met(self) -> Array:
@@ -182,7 +185,8 @@ def _near_box(
     state: _State, box: Array, turns: Array, visits: Visits, turn: int, squared: bool
 ) -> int:
     """List the queries whose turn it is and that are within reach of a box, and count them."""
-    count, lanes = 0, len(turns)
+    count = 0
+    lanes = len(turns)
     for first in range(0, lanes, 16):
         due = matching_bytes(turns, first, turn)
         if due == 0:
@@ -203,7 +207,8 @@ def _near_box(
 @inline
 def _prefetch(state: _State, tiles: Tiles, tile: int, level: int) -> None:
     """Start fetching a tile's terms and first codes. The processor then follows on by itself."""
-    codes, terms = tiles.codes[tile, state.offsets[level] * TILE :], tiles.terms[tile, level]
+    codes = tiles.codes[tile, state.offsets[level] * TILE :]
+    terms = tiles.terms[tile, level]
     for at in range(0, min(len(codes), 2048), 64):
         simd.prefetch(codes, at)
     for at in range(0, terms.size, 16):
@@ -221,11 +226,13 @@ def _collect(
     found: Candidates,
 ) -> None:
     """Add the rows of a tile that passed the finest level to a query's candidates."""
-    own, passed = batch.terms[query, -1], 0
+    own = batch.terms[query, -1]
+    passed = 0
     for lane in range(0, TILE, 16):
         passed |= simd.at_most(simd.load16(state.scores, slot * TILE + lane), own[BOUND]) << lane
     passed &= int(np.int64(~np.uint64(0) >> np.uint64(TILE - len(rows))))
-    count, fields = np.uint64(found.counts[query]), found.fields[query]
+    count = np.uint64(found.counts[query])
+    fields = found.fields[query]
     while passed:
         place = np.uint64(simd.lowest_bit(passed))
         passed &= passed - 1
@@ -235,7 +242,8 @@ def _collect(
         if batch.squared:
             left_out = _RESIDUAL_WEIGHT * (own[RESIDUAL] + terms[RESIDUAL, place])
             estimate = np.sqrt(max(score + own[BASE] + error * error + left_out, 0.0))
-        fields[SCORE, count], fields[ROW_ERROR, count] = score, error
+        fields[SCORE, count] = score
+        fields[ROW_ERROR, count] = error
         fields[ESTIMATE, count] = estimate + (error + own[ERROR]) / 2
         found.bits[query, ROW, count] = rows[place]
         count += np.uint64(1)
@@ -252,15 +260,19 @@ def _scan(
     batch: QueryBatch,
     found: Candidates,
 ) -> int:
-    levels, room = len(state.met), found.fields.shape[2] - SPARE_CANDIDATES
-    code_stride, term_stride = batch.codes.shape[1], levels * batch.terms.shape[2]
+    levels = len(state.met)
+    room = found.fields.shape[2] - SPARE_CANDIDATES
+    code_stride = batch.codes.shape[1]
+    term_stride = levels * batch.terms.shape[2]
     for query in range(len(batch.threshold)):
         _set_box_bound(state, visits, batch, query)
     # The tiles of the early turns are a query's nearest, where coarse levels rule out little.
     first_level = levels - 1 if turn else 0
     for visit in range(len(order)):
-        tile, full = order[visit], False
-        live, survivors = state.live, state.survivors
+        tile = order[visit]
+        full = False
+        live = state.live
+        survivors = state.survivors
         box, turns = tiles.boxes[tile], visits.turns[tile]
         if batch.squared:  # As a constant, it is not tested in the inner loop.
             count = _near_box(state, box, turns, visits, turn, True)
@@ -276,10 +288,15 @@ def _scan(
                 _prefetch(state, tiles, tile, level + 1)
             for spare in range(count, count + QUERIES - 1):
                 live[spare] = live[count - 1]
-            start, width = state.offsets[level], state.offsets[level + 1] - state.offsets[level]
-            codes, terms = tiles.codes[tile, start * TILE :], tiles.terms[tile, level]
-            query_codes, query_terms = batch.codes[0, start:], batch.terms[0, level]
-            finest, kept, passed = level + 1 == levels, 0, 0
+            start = state.offsets[level]
+            width = state.offsets[level + 1] - state.offsets[level]
+            codes = tiles.codes[tile, start * TILE :]
+            terms = tiles.terms[tile, level]
+            query_codes = batch.codes[0, start:]
+            query_terms = batch.terms[0, level]
+            finest = level + 1 == levels
+            kept = 0
+            passed = 0
             for first in range(0, count, QUERIES):
                 hits = micro.compare(
                     state.operation, codes, terms, width, live, first,
@@ -297,7 +314,8 @@ def _scan(
                 while hits:
                     slot = simd.lowest_bit(hits)
                     hits &= hits - 1
-                    query, rows = live[first + slot], tiles.rows[tile * TILE : (tile + 1) * TILE]
+                    query = live[first + slot]
+                    rows = tiles.rows[tile * TILE : (tile + 1) * TILE]
                     _collect(state, slot, terms, rows, batch, query, found)
                     if found.counts[query] >= state.next_bet[query]:
                         bet_on_estimates(batch, query, found, state.bet_on)

@@ -41,7 +41,8 @@ class TreeScreen:
         self, training: ScaledRows, arrays: dict[str, Array], resources: Resources
     ) -> None:
         """`arrays` come from `build_tree`."""
-        self._training, self._resources = training, resources
+        self._training = training
+        self._resources = resources
         self._centring = Centring.from_arrays(arrays)
         self._tree = Tree(*(arrays[name] for name in Tree._fields))
         features = training.data.shape[1]
@@ -52,10 +53,13 @@ class TreeScreen:
     def search(self, queries: ScaledRows, chosen: Array, nearest: Nearest) -> Array:
         """Fill in `nearest` for the chosen queries, and return those that cost too much here."""
         trial_size = max(0, _TRIAL_QUERIES - self._tried)
-        trial, rest, missed = chosen[:trial_size], chosen[trial_size:], []
+        trial = chosen[:trial_size]
+        rest = chosen[trial_size:]
+        missed = []
         if len(trial):
             missed.append(self._search(queries, trial, nearest))
-            self._tried, self._given_up = self._tried + len(trial), self._given_up + len(missed[0])
+            self._tried = self._tried + len(trial)
+            self._given_up = self._given_up + len(missed[0])
         if self._given_up * 3 >= _TRIAL_QUERIES:  # The tree does not suit this data.
             return np.concatenate([*missed, rest])
         parts = self._resources.batches(
@@ -65,13 +69,15 @@ class TreeScreen:
         return np.concatenate(missed)
 
     def _search(self, queries: ScaledRows, batch: Array, nearest: Nearest) -> Array:
-        k, points = nearest.rows.shape[1], query_points(self._training, queries, batch)
+        k = nearest.rows.shape[1]
+        points = query_points(self._training, queries, batch)
         coordinates, norms = self._centring.coordinates(queries, batch)
         order = np.empty(len(batch), np.uint64)
         _locate(self._tree, coordinates, order)
         order.sort()  # Neighbouring queries then find their leaves in the cache.
         located = _Queries(points, coordinates, norms, order, np.empty(len(batch), np.bool_))
-        best, gaps = Nearest.empty(len(batch), k), aligned((16, _FAN), np.int32)
+        best = Nearest.empty(len(batch), k)
+        gaps = aligned((16, _FAN), np.int32)
         budget = 2 * self._budget + 8 * k
         _descend(self._training, self._tree, self._centring.gain, located, best, budget, gaps)
         nearest.put(batch, best)
@@ -89,7 +95,8 @@ class _Queries(NamedTuple):
 def build_tree(
     training: ScaledRows, centring: Centring, rows: Array, resources: Resources
 ) -> dict[str, Array]:
-    count, features = len(rows), training.data.shape[1]
+    count = len(rows)
+    features = training.data.shape[1]
     coordinates = np.empty((count, features), np.float32)
 
     def convert(part: slice) -> None:
@@ -126,20 +133,24 @@ def _stack_boxes(bounds: Array) -> tuple[Array, Array]:
 def _fill_leaves(coordinates: Array, leaves: Array, bounds: Array) -> None:
     for leaf in range(len(leaves)):
         for column in range(coordinates.shape[1]):
-            low, high = np.float32(np.inf), np.float32(-np.inf)
+            low = np.float32(np.inf)
+            high = np.float32(-np.inf)
             for lane in range(_FAN):
                 value = np.float32(np.inf)
                 if leaf * _FAN + lane < len(coordinates):
                     value = coordinates[leaf * _FAN + lane, column]
-                    low, high = min(low, value), max(high, value)
+                    low = min(low, value)
+                    high = max(high, value)
                 leaves[leaf, column, lane] = value
-            bounds[leaf, column, 0], bounds[leaf, column, 1] = low, high
+            bounds[leaf, column, 0] = low
+            bounds[leaf, column, 1] = high
 
 
 @kernel
 def _locate(tree: Tree, coordinates: Array, keys: Array) -> None:
     """Give each query a key: the leaf that it falls in, above its own number."""
-    leaves, half = len(tree.axes), 1
+    leaves = len(tree.axes)
+    half = 1
     while half * 2 < leaves:
         half *= 2
     for query in range(len(keys)):
@@ -172,15 +183,19 @@ def _descend(
 ) -> None:
     """Visit nearest children first. `gaps[depth]` holds the distances to those not yet visited."""
     points, coordinates, norms, order, done = queries
-    features, leaf_depth = coordinates.shape[1], len(tree.levels)
+    features = coordinates.shape[1]
+    leaf_depth = len(tree.levels)
     zero = simd.splat(np.float32(0))
     for key in order:
         query = int(np.int64(np.uint32(key)))
         # A row within the threshold is rounded about as coarsely as the query is.
-        stretch, error = gain * _MARGIN, 4 * ROUNDING * norms[query] + FLOOR
+        stretch = gain * _MARGIN
+        error = 4 * ROUNDING * norms[query] + FLOOR
         if training.squared:  # (a + b)² <= a² (1 + 2**-10) + b² (1 + 2**10)
-            stretch, error = stretch * stretch, (error * error + 1e-300 * gain * gain) * 1100
-        bound, work = _last_key(np.inf), 0
+            stretch = stretch * stretch
+            error = (error * error + 1e-300 * gain * gain) * 1100
+        bound = _last_key(np.inf)
+        work = 0
         depth, node = 0, 0
         while depth >= 0 and work <= budget:
             work += 1
@@ -194,7 +209,8 @@ def _descend(
                 for column in range(features):
                     at = ((tree.levels[depth] + node) * features + column) * 2 * _FAN
                     here = simd.splat(coordinates[query, column])
-                    low, high = simd.load16(tree.boxes, at), simd.load16(tree.boxes, at + _FAN)
+                    low = simd.load16(tree.boxes, at)
+                    high = simd.load16(tree.boxes, at + _FAN)
                     gap = simd.maximum(simd.maximum(low - here, here - high), zero)
                     sums = sums + (gap * gap if training.squared else gap)
             keys = simd.as_keys(sums)
@@ -202,12 +218,15 @@ def _descend(
                 least = simd.smallest(keys)
                 if least > bound:
                     depth -= 1
-                    keys, node = simd.load16(gaps, max(depth, 0) * _FAN), node // _FAN
+                    keys = simd.load16(gaps, max(depth, 0) * _FAN)
+                    node = node // _FAN
                     continue
-                lane, keys = least & 15, simd.without(keys, least)
+                lane = least & 15
+                keys = simd.without(keys, least)
                 if depth < leaf_depth:
                     simd.store(gaps, depth * _FAN, keys)
-                    depth, node = depth + 1, node * _FAN + lane
+                    depth = depth + 1
+                    node = node * _FAN + lane
                     break
                 work += 1
                 row = tree.rows[node * _FAN + lane]

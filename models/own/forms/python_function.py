@@ -96,7 +96,9 @@ def _importing_anew(module: str) -> Iterator[None]:
             del sys.modules[name]
     sys.path.insert(0, folder)
     importlib.invalidate_caches()
-    _last.folder, _last.time, known = folder, time.time(), set(sys.modules)
+    _last.folder = folder
+    _last.time = time.time()
+    known = set(sys.modules)
     try:
         yield
     finally:

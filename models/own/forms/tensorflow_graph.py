@@ -39,7 +39,8 @@ class TensorFlowGraph(LoadedModel):
     ) -> None:
         """`call` takes one tensor for each of the named `specs`, in their order."""
         # A copy, so that the model stays on the device that holds its weights.
-        self._resources, self.device = replace(resources), resources.device
+        self._resources = replace(resources)
+        self.device = resources.device
         self._graph = tf.function(call, input_signature=list(specs.values()), autograph=False)
         self.inputs = [_model_input(name, spec) for name, spec in specs.items()]
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from shardscore.errors import InputError
 from shardscore.storage.columns import single_chunk, texts, to_arrow, to_numpy
 from shardscore.storage.readers.columns.numbers import NumberFormat, mostly_numeric, parse_number
-from shardscore.storage.readers.source import Matrix, Problems, ask
+from shardscore.storage.readers.source import Matrix, Problems, raise_if_ambiguous
 
 _IN_BRACKETS = r"^((tensor|array)\()?[\[{][\s\[{]*(np\.|nan|[-+.\d])[^:;]*[\]}](,[^\[\]]*\)|\))?$"
 # As in FER2013; too many to be one number in groups, a date or a telephone number.
@@ -68,7 +68,8 @@ def blank_rows(table: pa.Table, problems: Problems) -> pa.Table:
     if not problems:
         return table
     rows = np.arange(len(table))
-    broken, nulls = np.isin(rows, list(problems)), pa.nulls(len(rows), pa.int64())
+    broken = np.isin(rows, list(problems))
+    nulls = pa.nulls(len(rows), pa.int64())
     return table.take(pc.if_else(to_arrow(broken), nulls, to_arrow(rows)))
 
 
@@ -122,7 +123,8 @@ def flatten_lists(column: pa.Array) -> tuple[pa.Array, Matrix]:
     ends = np.arange(len(column) + 1)
     while is_list(column.type):
         lengths = to_numpy(pc.list_value_length(column))
-        ends, column = np.concatenate([[0], np.cumsum(lengths)])[ends], plain(column.flatten())
+        ends = np.concatenate([[0], np.cumsum(lengths)])[ends]
+        column = plain(column.flatten())
     return column, np.diff(ends)
 
 
@@ -147,7 +149,8 @@ def _spark_values(column: pa.Array, name: str, width: int, problems: Problems) -
     fits[rows[(places < 0) | (places >= width)]] = False
     for row in np.flatnonzero(~fits).tolist():
         problems.setdefault(row, f"no vector of length {width} in column {name!r}")
-    matrix, kept = np.zeros((len(column), width)), fits[rows]
+    matrix = np.zeros((len(column), width))
+    kept = fits[rows]
     matrix[rows[kept], places[kept]] = to_numpy(values, np.nan)[kept]
     return matrix
 
@@ -179,7 +182,7 @@ def scalars(column: pa.Array, numbers: NumberFormat) -> tuple[Matrix, Matrix]:
         return np.full(len(column), np.nan), np.arange(len(column))
     encoded = column.dictionary_encode()
     cells = [*encoded.dictionary.to_pylist(), ""]
-    ask(numbers.learn(cells))
+    raise_if_ambiguous(numbers.learn(cells))
     parsed = [parse_number(cell, numbers.decimal or ".") for cell in cells]
     codes = to_numpy(encoded.indices, -1)
     unreadable = np.array([value is None for value in parsed])[codes]
@@ -194,7 +197,8 @@ def column_values(
         return _spark_values(column, name, width, problems)
     count = len(column)
     if column.type == pa.string() and width > 1:
-        column, numbers = split_brackets(column), NumberFormat(name, ".")
+        column = split_brackets(column)
+        numbers = NumberFormat(name, ".")
     inner, lengths = flatten_lists(column)
     values, unreadable = scalars(inner, numbers)
     for row in np.searchsorted(np.cumsum(lengths), unreadable, side="right").tolist():

@@ -59,7 +59,8 @@ def _kinds_of_text(column: pa.Array) -> Matrix:
     for kind, pattern in _KINDS_OF_TEXT.items():
         if len(rows):
             found = matches(rows, pattern)
-            kinds[rows[found]], rows = kind.value, rows[~found]
+            kinds[rows[found]] = kind.value
+            rows = rows[~found]
     return kinds
 
 
@@ -68,7 +69,8 @@ class Contents:
 
     def __init__(self, decimal: str | None) -> None:
         self._numbers = NumberFormat("", decimal or ".")
-        self.rows, self.holds = 0, Holds.NOTHING
+        self.rows = 0
+        self.holds = Holds.NOTHING
         self.counts: Counter[Holds] = Counter()
         self.examples: dict[Holds, pa.Array] = {}
         """The first cells of each kind."""
@@ -76,7 +78,8 @@ class Contents:
         self._offsets: set[float] = set()
 
     def _prevailing_kind(self) -> Holds:
-        (commonest, count), total = max(self.counts.items(), key=itemgetter(1)), self.counts.total()
+        (commonest, count) = max(self.counts.items(), key=itemgetter(1))
+        total = self.counts.total()
         few = max(_FEW_SHARE * total, min(_FEW_CELLS, total / 3))
         if commonest in (Holds.NUMBERS, Holds.WORDS):
             return commonest if total - count <= few else Holds.NUMBERS_AND_WORDS
@@ -100,7 +103,8 @@ class Contents:
 
     def add(self, column: pa.Array) -> Matrix | None:
         """Tally the next rows. While all numbers are whole, return them, with NaN for the rest."""
-        first_row, self.rows = self.rows, self.rows + len(column)
+        first_row = self.rows
+        self.rows = self.rows + len(column)
         if column.type == pa.string():
             column = self._numbers_among_text(column)
         elif not cells.is_scalar(column.type):
@@ -129,9 +133,11 @@ class Contents:
         if (numbers := cells.plain_numbers(column, self._numbers.decimal)) is not None:
             return numbers
         encoded = column.dictionary_encode()
-        distinct, codes = pc.utf8_trim_whitespace(encoded.dictionary), to_numpy(encoded.indices, -1)
+        distinct = pc.utf8_trim_whitespace(encoded.dictionary)
+        codes = to_numpy(encoded.indices, -1)
         kinds = np.append(_kinds_of_text(distinct), Holds.NOTHING.value)
-        present, kinds = set(map(Holds, np.unique(kinds).tolist())), kinds.take(codes)
+        present = set(map(Holds, np.unique(kinds).tolist()))
+        kinds = kinds.take(codes)
         for kind in (kind for kind in Holds if kind in present - {Holds.NOTHING, Holds.NUMBERS}):
             self._count(kind, column, kinds == kind.value)
         if Holds.NUMBERS not in present:

@@ -21,7 +21,7 @@ from shardscore.storage.readers.columns.survey import (
     mixed_doubt,
 )
 from shardscore.storage.readers.columns.table import Table
-from shardscore.storage.readers.source import Doubt, Problems, Request, ask
+from shardscore.storage.readers.source import Doubt, Problems, Request, raise_if_ambiguous
 
 _ENOUGH_TO_START = 100
 _WORDS_IN_PROSE = 5
@@ -58,24 +58,29 @@ def _learn_decimal_mark(table: Table, names: list[str]) -> list[Doubt]:
 
 def named_features(table: Table, request: Request, names: list[str], rest: list[str]) -> Features:
     """The features are `names`, in that order, and the `rest` are not wanted."""
-    like, features = request.like, Features()
-    expected = [width for _, width in like.features] if like else []
-    if like and like.text:
-        features.widths, features.text, names = [(names[0], 1)], True, []
+    layout_to_match = request.layout_to_match
+    features = Features()
+    expected = [width for _, width in layout_to_match.features] if layout_to_match else []
+    if layout_to_match and layout_to_match.text:
+        features.widths = [(names[0], 1)]
+        features.text = True
+        names = []
     features.doubts += _learn_decimal_mark(table, names)
     for at, name in enumerate(names):
         width = expected[at] if len(expected) == len(names) else None
         contents = _first_rows(table, name)
-        if not like and contents.holds not in (Holds.NUMBERS, Holds.VECTORS):
+        if not layout_to_match and contents.holds not in (Holds.NUMBERS, Holds.VECTORS):
             contents = Surveyor(table, None, None, {}).whole([name]).contents[name]
         if (shape := _shape(table, request, name, contents, width, named=True)) is None:
             if not (request.for_model and len(names) == 1 and _is_text(table, name)):
                 raise InputError(
                     f"Column {name!r} of {table.name} does not hold numbers or images."
                 )
-            features.text, shape = True, [1]
+            features.text = True
+            shape = [1]
         features.add(name, shape)
-    settled, repeats = set(map(fold, like.columns if like else ())), Counter(rest)
+    settled = set(map(fold, layout_to_match.columns if layout_to_match else ()))
+    repeats = Counter(rest)
     for name in (name for name in repeats if fold(name) not in settled):
         first = _first_rows(table, name) if repeats[name] == 1 else None
         if first and _is_counter(first, request):
@@ -114,8 +119,8 @@ def choose_features(
     features.doubts += doubts
     features.left_out += [f"column {name!r} (a partition)" for name in partitions]
     if not features.widths:
-        ask(features.doubts)
-    if not request.like:
+        raise_if_ambiguous(features.doubts)
+    if not request.layout_to_match:
         features.watch = partial(Watch, surveyor, request, first_rows | survey.contents, followed)
     return features
 
@@ -134,7 +139,7 @@ def _is_accepted(name: str, request: Request) -> bool:
 
 def _doubt(surveyor: Surveyor, survey: Survey, name: str, request: Request) -> Doubt | None:
     # Beside a training set without names, the number of features checks the roles.
-    if name not in survey.contents or _is_accepted(name, request) or request.like:
+    if name not in survey.contents or _is_accepted(name, request) or request.layout_to_match:
         return None
     return surveyor.doubt(survey, name, about_ids=not request.ids)
 
@@ -147,7 +152,9 @@ def _is_ordinary(surveyor: Surveyor, survey: Survey, name: str, request: Request
 
 
 def _judge(surveyor: Surveyor, survey: Survey, request: Request) -> Features:
-    table, features, worded = surveyor.table, Features(), {}
+    table = surveyor.table
+    features = Features()
+    worded = {}
     for name, contents in (surveyor.first_rows | survey.contents).items():
         accepted = _is_accepted(name, request)
         if _is_counter(contents, request) and not accepted:
@@ -165,7 +172,7 @@ def _judge(surveyor: Surveyor, survey: Survey, request: Request) -> Features:
     if len(paths) == 1 and not features.widths and not features.doubts:
         if shape := images.picture_shape(texts[paths[0]], paths[0], table, request):
             features.add(paths[0], shape)
-    elif request.like.text if request.like else request.for_model:
+    elif request.layout_to_match.text if request.layout_to_match else request.for_model:
         _choose_text(table, features, texts)
     chosen = dict(features.widths)
     for name in (name for name in worded if name not in chosen):
@@ -180,7 +187,8 @@ def _choose_text(table: Table, features: Features, texts: dict[str, pa.Array]) -
     if features.widths:
         texts = {name: first for name, first in texts.items() if _is_prose(first)}
     if len(texts) == 1 and not features.widths:
-        features.widths, features.text = [(next(iter(texts)), 1)], True
+        features.widths = [(next(iter(texts)), 1)]
+        features.text = True
     elif texts:
         listed = shlex.quote(",".join(texts))
         numbers = f", or keep to the numbers with --ignore {listed}" if features.widths else ""
@@ -202,10 +210,12 @@ def _shape(
     `width` is the training set's, and `named` says that the user wants the column as a feature.
     """
     holds = contents.holds
-    if holds is Holds.NUMBERS_AND_WORDS and (request.like or (named and not request.for_model)):
+    if holds is Holds.NUMBERS_AND_WORDS and (
+        request.layout_to_match or (named and not request.for_model)
+    ):
         holds = max(Holds.NUMBERS, Holds.VECTORS, key=contents.counts.__getitem__)
     if holds is Holds.SHORTENED_VECTORS:
-        ask(filter(None, [cells_doubt(table.name, name, contents)]))
+        raise_if_ambiguous(filter(None, [cells_doubt(table.name, name, contents)]))
     if holds is Holds.VECTORS or (holds is Holds.UNREAD_VECTORS and named):
         example = contents.examples[holds]
         if images.holds_pictures(example):
@@ -225,8 +235,11 @@ class Watch:
     def __init__(
         self, surveyor: Surveyor, request: Request, judged: dict[str, Contents], followed: list[str]
     ) -> None:
-        self._surveyor, self._request, self._judged = surveyor, request, judged
-        self.survey, self._rechecked = surveyor.start(followed), False
+        self._surveyor = surveyor
+        self._request = request
+        self._judged = judged
+        self.survey = surveyor.start(followed)
+        self._rechecked = False
 
     def recheck(self, problems: Problems) -> None:
         """An unreadable cell may be one of a few, or the first of a column's many words."""
@@ -243,4 +256,4 @@ class Watch:
                 doubts.append(doubt)
             elif changed and not _is_accepted(name, self._request):
                 doubts.append(mixed_doubt(self._surveyor.table.name, name, contents))
-        ask(doubts)
+        raise_if_ambiguous(doubts)

@@ -34,10 +34,16 @@ def holds_paths(column: pa.Array) -> bool:
 def picture_shape(sample: pa.Array, name: str, table: Table, request: Request) -> list[int] | None:
     """The shape in which the column's pictures are read, or None if it holds none."""
     cells = _cells(sample.slice(0, pictures.SAMPLE_PICTURES))
-    like, width = request.like, None
-    if like:
-        width = like.width if len(like.features) == 1 else dict(like.features).get(name)
-    where, load = _where(name, table), partial(_load, table)
+    layout_to_match = request.layout_to_match
+    width = None
+    if layout_to_match:
+        width = (
+            layout_to_match.width
+            if len(layout_to_match.features) == 1
+            else dict(layout_to_match.features).get(name)
+        )
+    where = _where(name, table)
+    load = partial(_load, table)
     shape, doubts = pictures.settle_shape(cells, load, where, width, request)
     table.doubts.extend(doubts)
     if paths := [cell for cell in cells if isinstance(cell, str)]:

@@ -43,7 +43,8 @@ class ColumnNames:
     """Finds a column by its exact name, or else by its folded one."""
 
     def __init__(self, table_name: str, names: list[str]) -> None:
-        self._table_name, self._names = table_name, names
+        self._table_name = table_name
+        self._names = names
         self._folded: dict[str, list[str]] = defaultdict(list)
         for name in names:
             self._folded[fold(name)].append(name)

@@ -61,7 +61,8 @@ class NumberFormat:
     """A file's decimal mark: as given, or else as its first telling numbers prove."""
 
     def __init__(self, name: str, decimal: str | None) -> None:
-        self._name, self.decimal = name, decimal
+        self._name = name
+        self.decimal = decimal
         self.presumed = {".": "."}
         """The decimal mark to take if nothing proves one, by the mark in cells such as 1.234."""
         self._presumed_from: str | None = None
@@ -78,12 +79,14 @@ class NumberFormat:
         if proved and self._presumed_from and proved != self.decimal:
             return [self._doubt(self._presumed_from)]
         if proved:
-            self.decimal, self._presumed_from = proved, None
+            self.decimal = proved
+            self._presumed_from = None
             return []
         for mark, cell in ambiguous.items():
             if mark not in self.presumed:
                 return [self._doubt(cell)]
-            self.decimal, self._presumed_from = self.presumed[mark], cell
+            self.decimal = self.presumed[mark]
+            self._presumed_from = cell
         return []
 
     def _doubt(self, cell: str) -> Doubt:

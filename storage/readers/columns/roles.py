@@ -21,7 +21,8 @@ def choose_roles(
     table: Table, request: Request, later: Callable[[], Iterator[Table]] | None
 ) -> tuple[Layout, Features]:
     """`later` opens the tables of the files that follow this one."""
-    names, like = table.sample.column_names, request.like
+    names = table.sample.column_names
+    layout_to_match = request.layout_to_match
     if len(names) > MOST_COLUMNS:
         raise InputError(f"{table.name} has over {MOST_COLUMNS:,} columns. Use a list column.")
     columns = ColumnNames(table.name, names)
@@ -29,10 +30,11 @@ def choose_roles(
     def look_up(option: str, given: tuple[str, ...], *, required: bool) -> list[str]:
         return columns.require_all(given, option) if required else columns.find_all(given)
 
-    no_ids, is_test = request.ids == ("none",), request.role == "test"
-    ids = [] if no_ids else look_up("--id", request.ids, required=is_test or bool(like))
-    slices = look_up("--slice", request.slices, required=is_test or bool(like))
-    ignored = look_up("--ignore", request.ignore, required=like is None)
+    no_ids = request.ids == ("none",)
+    is_test = request.role == "test"
+    ids = [] if no_ids else look_up("--id", request.ids, required=is_test or bool(layout_to_match))
+    slices = look_up("--slice", request.slices, required=is_test or bool(layout_to_match))
+    ignored = look_up("--ignore", request.ignore, required=layout_to_match is None)
     predictions = look_up("--prediction", request.predictions, required=True)
     stated_key = request.join and request.separate_labels and request.join.partition("=")[0]
     keys = columns.find_all([stated_key] if stated_key else [])
@@ -45,12 +47,18 @@ def choose_roles(
         raise InputError(f"Column {both.pop()!r} of {table.name} is needed. Drop it from --ignore.")
     taken = {label, *claimed, *(named or ())}
     others = [name for name in names if name not in taken]
-    if like and named is None and not table.named and len(others) == like.width:
-        named, others = others, []
+    if (
+        layout_to_match
+        and named is None
+        and not table.named
+        and len(others) == layout_to_match.width
+    ):
+        named = others
+        others = []
     indexes = set(_stored_indexes(table))
     if not no_ids:
         indexes |= {name for name in others if is_named_as_id(name)}
-        indexes |= set(columns.find_all(like.ids if like else ()))
+        indexes |= set(columns.find_all(layout_to_match.ids if layout_to_match else ()))
     indexes -= set(columns.find_all(request.accept))
     candidates = [name for name in others if name not in indexes]
     if named is None:
@@ -84,7 +92,7 @@ def choose_roles(
             f"out: {', '.join(left_out[:6]) or 'none'}). Name them with --features."
         )
     if layout.features:
-        check_width(table.name, layout.width, like)
+        check_width(table.name, layout.width, layout_to_match)
     return layout, features
 
 
@@ -92,22 +100,28 @@ def _given_features(table: Table, columns: ColumnNames, request: Request) -> lis
     """The features that the training set or --features names, unless names cannot be matched."""
     if request.without_features:
         return []
-    like = request.like
-    if like and (table.named or set(table.sample.column_names) <= set(like.columns)):
-        wanted = [name for name, _ in like.features]
-        found = columns.find_all(wanted) if like.columns else []
-        by_name = like.named and table.named and (found or not _by_position(table, like))
+    layout_to_match = request.layout_to_match
+    if layout_to_match and (
+        table.named or set(table.sample.column_names) <= set(layout_to_match.columns)
+    ):
+        wanted = [name for name, _ in layout_to_match.features]
+        found = columns.find_all(wanted) if layout_to_match.columns else []
+        by_name = (
+            layout_to_match.named
+            and table.named
+            and (found or not _by_position(table, layout_to_match))
+        )
         if by_name or len(found) == len(wanted):
             return [columns.require(name, "The training data has it.") for name in wanted]
-    if request.features and (table.named or like is None):
+    if request.features and (table.named or layout_to_match is None):
         return [columns.require(name, "Check --features.") for name in request.features]
     return None
 
 
-def _by_position(table: Table, like: Layout) -> bool:
+def _by_position(table: Table, layout_to_match: Layout) -> bool:
     """Whether one side has its vector in one column and the other has a column for each value."""
-    if len(like.features) == 1:
-        return bool(table.sample.num_columns >= like.width > 8)
+    if len(layout_to_match.features) == 1:
+        return bool(table.sample.num_columns >= layout_to_match.width > 8)
     return any(map(cells.is_list, table.sample.schema.types))
 
 
@@ -124,25 +138,37 @@ def _stored_indexes(table: Table) -> list[str]:
 
 def _label(table: Table, columns: ColumnNames, request: Request, taken: set[str]) -> str | None:
     names: list[str] = table.sample.column_names
-    like, wanted = request.like, request.label or "label"
-    if not table.named and like and len(names) in (like.width, len(like.features)):
+    layout_to_match = request.layout_to_match
+    wanted = request.label or "label"
+    if (
+        not table.named
+        and layout_to_match
+        and len(names) in (layout_to_match.width, len(layout_to_match.features))
+    ):
         return None
     if (found := columns.find(wanted)) is not None or request.separate_labels:
         return None if request.separate_labels and found in taken else found
-    if like and like.label in names and set(names) <= set(like.columns):
-        return like.label
+    if (
+        layout_to_match
+        and layout_to_match.label in names
+        and set(names) <= set(layout_to_match.columns)
+    ):
+        return layout_to_match.label
     if re.fullmatch(r"-?\d+", wanted) and -len(names) <= int(wanted) < len(names):
-        labelled = like is None or len(names) in (len(like.columns), like.width + 1)
+        labelled = layout_to_match is None or len(names) in (
+            len(layout_to_match.columns),
+            layout_to_match.width + 1,
+        )
         return names[int(wanted)] if labelled else None
     optional = request.role == "test" or request.labels_optional
-    if table.named or (request.label and not like):
-        if optional and (like or not request.label):
+    if table.named or (request.label and not layout_to_match):
+        if optional and (layout_to_match or not request.label):
             return None
         return columns.require(wanted, "Name the label column with --label.")
     free = [name for name in names if name not in taken and name not in request.features]
     if len(guesses := _likely_labels(table, free)) == 1 and len(names) > 1:
         return guesses[0]
-    if optional and not like:
+    if optional and not layout_to_match:
         return None
     raise InputError(
         f"{table.name} has no header, so the label column is not known. "

@@ -31,7 +31,8 @@ class Survey:
     """What some columns hold, over all the chunks that it has been given."""
 
     def __init__(self, names: list[str], label: str | None, decimal: str | None) -> None:
-        self.label, self.rows = label, 0
+        self.label = label
+        self.rows = 0
         self.contents = {name: Contents(decimal) for name in names}
         self.distinct = {name: DistinctCount() for name in names}
         self.ties = {name: LabelTie() for name in names if _LABEL_WORDS & set(words(name))}
@@ -85,7 +86,8 @@ class Surveyor:
 
     def unproven(self) -> list[str]:
         """The columns whose first rows leave open what they are."""
-        names, first_found = [], False
+        names = []
+        first_found = False
         for name, first in self.first_rows.items():
             suspect = first.whole_numbers and (
                 first.counts_up or not first_found or not _TELLING_WORDS.isdisjoint(words(name))
@@ -138,8 +140,10 @@ class Surveyor:
 
 def cells_doubt(table_name: str, name: str, contents: Contents) -> Doubt | None:
     """The doubt about a column whose cells are neither plain numbers nor plain words."""
-    holds, option = contents.holds, shlex.quote(name)
-    column, ignore = f"Column {name!r} of {table_name}", f"Leave it out with --ignore {option}"
+    holds = contents.holds
+    option = shlex.quote(name)
+    column = f"Column {name!r} of {table_name}"
+    ignore = f"Leave it out with --ignore {option}"
     if holds is Holds.NUMBERS_AND_WORDS:
         return mixed_doubt(table_name, name, contents)
     if holds is Holds.UNREAD_VECTORS:

@@ -66,7 +66,8 @@ def check_size(name: str, expected: int, found: int) -> None:
 
 def read_values(name: str, stream: IO[bytes], dtype: np.dtype[Any], count: int) -> Matrix:
     """A header is never trusted with a large allocation, so a large array is read in parts."""
-    size, parts = count * dtype.itemsize, []
+    size = count * dtype.itemsize
+    parts = []
     for start in range(0, max(1, size), _MOST_TRUSTED_BYTES):
         wanted = min(size - start, _MOST_TRUSTED_BYTES)
         parts.append(stream.read(wanted))
@@ -127,7 +128,7 @@ def array_source(array: ArrayRows, request: Request, span: Span | None = None) -
         if math.prod(stored) > _MOST_TRUSTED_BYTES * 8:
             raise InputError(f"{name} has pictures too large to resize. Make them smaller.")
     width = math.prod(shape)
-    check_width(name, width, request.like)
+    check_width(name, width, request.layout_to_match)
     layout = Layout(features=[("", width)], named=False, image_shape=shape if shape[1:] else None)
     start, stop = (span.start, span.stop) if span else (0, array.shape[0])
 

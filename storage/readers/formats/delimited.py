@@ -41,7 +41,8 @@ _TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 def _whole_rows(lines: text.Lines, block: str) -> str:
     """The block, continued so that it does not end inside a quoted cell."""
-    parts, quotes = [block], block.count('"') if '"' in block else 0
+    parts = [block]
+    quotes = block.count('"') if '"' in block else 0
     for _ in range(1000):
         if quotes % 2 == 0:
             break
@@ -52,7 +53,8 @@ def _whole_rows(lines: text.Lines, block: str) -> str:
 
 class Delimited:
     def __init__(self, file: InputFile, encoding: str, request: Request) -> None:
-        self._file, self._encoding = file, encoding
+        self._file = file
+        self._encoding = encoding
         csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
         with text.open_lines(file, encoding) as lines:
             self._head = _whole_rows(lines, lines.head(2**16, more_lines=40))
@@ -69,10 +71,12 @@ class Delimited:
         if not rows:
             return
         header = find_header(rows, request, file.name)
-        self._names, self._body = header.names, rows[header.first_data_row :]
+        self._names = header.names
+        self._body = rows[header.first_data_row :]
         self._skipped_lines = numbered[header.first_data_row - 1][0] if header.first_data_row else 0
         self.table.named = header.named
-        self.table.spans, self.table.within = self._spans, lambda span: partial(self._read, span)
+        self.table.spans = self._spans
+        self.table.within = lambda span: partial(self._read, span)
         if header.titles:
             self.table.left_out.append(f"{header.titles} title row(s) of {file.name}")
         sample, problems = self._from_rows(self._body, self._names)
@@ -100,7 +104,8 @@ class Delimited:
             ) from None
 
     def _from_rows(self, rows: list[list[str]], columns: list[str]) -> tuple[pa.Table, Problems]:
-        width, problems = len(self._names), {}
+        width = len(self._names)
+        problems = {}
         for at, row in enumerate(rows):
             if len(row) < width or any(cell.strip() for cell in row[width:]):
                 problems[at] = f"wrong number of cells (not {width})"
@@ -116,7 +121,8 @@ class Delimited:
         numeric = set(features) - set(others)
         places = [at for at, name in enumerate(self._names) if name in numeric]
         first_cells = (row[at] for row in self._body for at in places if at < len(row))
-        try_bytes, sizes = all(map(str.isdigit, first_cells)), text.block_sizes()
+        try_bytes = all(map(str.isdigit, first_cells))
+        sizes = text.block_sizes()
         with text.open_lines(self._file, self._encoding, span) as lines:
             for _ in range(before := 0 if span else self._skipped_lines):
                 lines.line()

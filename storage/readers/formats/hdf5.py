@@ -54,7 +54,8 @@ def _data_set(file: InputFile, key: str) -> ArrayRows:
         is_elsewhere = isinstance(root.get(key, getlink=True), h5py.ExternalLink)
         if is_elsewhere or (data := root[key]).external or data.is_virtual:
             raise InputError(f"{name} keeps its values in other files. Save them in this one.")
-        shape, is_text = data.shape, h5py.check_string_dtype(data.dtype) is not None
+        shape = data.shape
+        is_text = h5py.check_string_dtype(data.dtype) is not None
         dtype = np.dtype("S1") if is_text and data.dtype == object else data.dtype
         chunk_rows = data.chunks[0] if data.chunks else 1
     arrays.check_header(name, shape, dtype)

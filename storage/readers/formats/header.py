@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.columns.numbers import is_numeric, mostly_numeric, parse_number
-from shardscore.storage.readers.source import Doubt, Request, ask
+from shardscore.storage.readers.source import Doubt, Request, raise_if_ambiguous
 from shardscore.storage.schema import Layout
 
 _SEPARATORS = ",;\t| "
@@ -53,8 +53,12 @@ def _steadiness(mark: str, lines: list[str]) -> int:
 
 def _names_one_column(line: str, request: Request) -> bool:
     """Under such a header, the commas and spaces in the cells separate nothing."""
-    like = request.like
-    features = [name for name, _ in like.features] if like and like.named else request.features
+    layout_to_match = request.layout_to_match
+    features = (
+        [name for name, _ in layout_to_match.features]
+        if layout_to_match and layout_to_match.named
+        else request.features
+    )
     if request.for_model and not features:
         return line.isidentifier()
     return [fold(line)] == [fold(name) for name in features]
@@ -65,7 +69,7 @@ def presumed_decimals(separator: str, request: Request) -> dict[str, str]:
 
     Semicolons come from places where a point may group thousands, so there it is not presumed.
     """
-    trained_with = request.like.decimal if request.like else None
+    trained_with = request.layout_to_match.decimal if request.layout_to_match else None
     presumed = {",": ","} if trained_with == "," else {}
     if separator == ";":
         return presumed | ({".": trained_with} if trained_with else {})
@@ -92,8 +96,8 @@ def find_header(rows: list[Row], request: Request, file_name: str) -> Header:
     # Without a header nothing marks a title, so any row but a comment is data.
     start = next((at for at, row in enumerate(rows) if row[0].split()[:1] != ["#"]), 0)
     width = max(at + 1 for row in rows for at, cell in enumerate(row[:width]) if cell.strip())
-    borrowed = _borrow_names(width, request.like)
-    named = bool(borrowed and request.like and request.like.named)
+    borrowed = _borrow_names(width, request.layout_to_match)
+    named = bool(borrowed and request.layout_to_match and request.layout_to_match.named)
     return Header(borrowed or [str(at) for at in range(width)], named, start, start)
 
 
@@ -105,7 +109,8 @@ def _header_row(rows: list[Row], body: list[Row], request: Request, file_name: s
         cells = [row[at] for at in numeric if at < len(row) and row[at].strip()]
         return 2 * sum(map(is_numeric, cells)) > len(cells) and 2 * _filled(row) > len(used)
 
-    top, like = range(min(len(rows), _MOST_TITLE_ROWS)), request.like
+    top = range(min(len(rows), _MOST_TITLE_ROWS))
+    layout_to_match = request.layout_to_match
     wide = [at for at in top if _filled(rows[at]) >= max(len(used) - 1, min(len(used), 2))]
     data_start = next((at for at in top if is_data(rows[at])), min(wide, default=0) + 1)
     known = [at for at in top[: data_start + 1] if _has_known_names(rows[at], request)]
@@ -113,9 +118,10 @@ def _header_row(rows: list[Row], body: list[Row], request: Request, file_name: s
     best = max(above or top[: data_start + 1][-1:], key=lambda at: _filled(rows[at]))
     if known or request.header:
         return best
-    if like and like.columns and not like.named:
+    if layout_to_match and layout_to_match.columns and not layout_to_match.named:
         return None
-    row, below = rows[best], [other for other in rows[best + 1 :] if other != rows[best]]
+    row = rows[best]
+    below = [other for other in rows[best + 1 :] if other != rows[best]]
     words = [at for at, cell in enumerate(row) if not is_numeric(cell)]
     # A word that comes again in its column is more likely a class than a name.
     recurs = any(other[at : at + 1] == [row[at]] for at in words for other in below)
@@ -129,10 +135,10 @@ def _header_row(rows: list[Row], body: list[Row], request: Request, file_name: s
         possible = not recurs and _may_be_names(row, below, words)
     if proved and not recurs:
         return best
-    if possible and not (like and like.columns):
+    if possible and not (layout_to_match and layout_to_match.columns):
         shown = textwrap.shorten(", ".join(row[:40]), 50, placeholder=" ...")
         finding = f"The first row of {file_name} ({shown}) could be a header or data."
-        ask([Doubt(finding, "Say which with --header yes or --header no.")])
+        raise_if_ambiguous([Doubt(finding, "Say which with --header yes or --header no.")])
     return None
 
 
@@ -148,8 +154,8 @@ def _split_comment(row: Row, width: int) -> Row:
 
 def _has_known_names(row: Row, request: Request) -> bool:
     """Whether the row has a word that names a column in the options, or all training features."""
-    like = request.like
-    features = dict(like.features) if like and like.named else {}
+    layout_to_match = request.layout_to_match
+    features = dict(layout_to_match.features) if layout_to_match and layout_to_match.named else {}
     names = [request.label or "label", *request.ids, *request.features, *request.ignore]
     names += [*request.slices, *request.predictions, *features]
     if features and [cell for cell in row if cell in features] == list(features):
@@ -176,7 +182,8 @@ def _steps(row: Row) -> list[float]:
 
 def _may_be_names(row: Row, below: list[Row], words: list[int]) -> bool:
     """Whether a first row of numbers stands out from the rows below it as a header would."""
-    steps, below = _steps(row), below[:100]
+    steps = _steps(row)
+    below = below[:100]
     if len(row) > 1 and row == [str(at) for at in range(len(row))]:
         return True
     regular = len(steps) > 5 or (len(steps) > 1 and len(set(steps)) == 1)
@@ -199,12 +206,14 @@ def _names(header: Row, body: list[Row], width: int) -> list[str]:
     return [name or f"Unnamed: {at}" for at, name in enumerate(names)]
 
 
-def _borrow_names(width: int, like: Layout | None) -> list[str] | None:
+def _borrow_names(width: int, layout_to_match: Layout | None) -> list[str] | None:
     """A headerless file has the training file's columns, with or without its ids and label."""
-    if like is None or (like.width > len(like.features) and width >= like.width):
+    if layout_to_match is None or (
+        layout_to_match.width > len(layout_to_match.features) and width >= layout_to_match.width
+    ):
         return None
-    features = {name for name, _ in like.features}
-    for kept in (set(like.columns), features, features | {like.label}):
-        if len(names := [name for name in like.columns if name in kept]) == width:
+    features = {name for name, _ in layout_to_match.features}
+    for kept in (set(layout_to_match.columns), features, features | {layout_to_match.label}):
+        if len(names := [name for name in layout_to_match.columns if name in kept]) == width:
             return names
     return None

@@ -49,7 +49,8 @@ def json_table(file: InputFile, encoding: str, decimal: str | None) -> Table:
         return text.cut_spans(file, encoding, 0, lambda lines: lines.block(size), _count_rows)
 
     table = Table(file.name, sample, partial(read, None), NumberFormat(file.name, decimal))
-    table.spans, table.within = spans, lambda span: partial(read, span)
+    table.spans = spans
+    table.within = lambda span: partial(read, span)
     return table
 
 
@@ -65,7 +66,8 @@ def _parse_lines(lines: list[str], columns: list[str] | None) -> tuple[pa.Table,
         with suppress(ValueError, RecursionError):
             record = json.loads(line)
         if not isinstance(record, dict):
-            problems[len(records)], record = "the line is not a JSON object", {}
+            problems[len(records)] = "the line is not a JSON object"
+            record = {}
         records.append(record)
     columns = columns or list(dict.fromkeys(key for record in records for key in record))
     values = {name: from_python([record.get(name) for record in records]) for name in columns}

@@ -36,7 +36,8 @@ def _cells(file: InputFile, request: Request, rows: int | None) -> pa.Table:
     import pyarrow.csv
 
     with text.open_lines(file, request.encoding or text.detect_encoding(file)) as lines:
-        blocks, count = [lines.line(), lines.line()], 0
+        blocks = [lines.line(), lines.line()]
+        count = 0
         separator = _separator(*blocks)
         while block := lines.block(text.BLOCK_CHARACTERS):
             blocks.append(block)

@@ -18,7 +18,8 @@ from shardscore.storage.readers.formats import arrays
 from shardscore.storage.readers.formats.arrays import Archive, ArrayRows, memory_array
 from shardscore.storage.readers.source import Matrix, check_width
 
-NPY_MAGIC, IDX_MAGIC = b"\x93NUMPY", b"\0\0"
+NPY_MAGIC = b"\x93NUMPY"
+IDX_MAGIC = b"\0\0"
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _MOST_HEADER_BYTES = 2**16
 _NPY_FIELD = re.compile(r"'(\w+)':('[<>|=]?[biufcmMOSUV]\d*(?:\[\w+\])?'|True|False|\([\d,L]*\))")

@@ -58,7 +58,8 @@ def parquet_table(file: InputFile, request: Request, span: Span | None) -> Table
     table.index_columns += reader.range_indexes
     for name in reader.too_long:  # Known by name, but never decoded.
         table.sample = table.sample.append_column(name, pa.nulls(len(table.sample)))
-    table.rows, table.spans = reader.stop - reader.start, reader.spans
+    table.rows = reader.stop - reader.start
+    table.spans = reader.spans
     return table
 
 
@@ -67,7 +68,8 @@ class _Reader:
         self._file = file
         try:
             with file.for_arrow() as source, pq.ParquetFile(source) as footer:
-                self._metadata, self.schema = footer.metadata, footer.schema_arrow
+                self._metadata = footer.metadata
+                self.schema = footer.schema_arrow
                 self._leaves = [path[0] for path in footer.reader.column_paths]
         except UnicodeDecodeError as error:
             raise unreadable(file.name, error) from None
@@ -144,7 +146,8 @@ class _Reader:
 
     def _stored_row_bytes(self, groups: list[int], names: list[str]) -> int:
         """Of the text and pictures, in the row group where they are longest."""
-        wanted, schema = set(names), self._metadata.schema
+        wanted = set(names)
+        schema = self._metadata.schema
         leaves = [at for at, name in enumerate(self._leaves) if name in wanted]
         leaves = [at for at in leaves if schema.column(at).physical_type == "BYTE_ARRAY"]
         return max(
@@ -181,8 +184,8 @@ class _Reader:
 
 def _may_be_feature(name: str, request: Request) -> bool:
     named = request.features
-    if request.like and request.like.named:
-        named = tuple(feature for feature, _ in request.like.features)
+    if request.layout_to_match and request.layout_to_match.named:
+        named = tuple(feature for feature, _ in request.layout_to_match.features)
     if fold(name) in map(fold, request.ignore) or request.without_features:
         return False
     return not named or fold(name) in map(fold, named)

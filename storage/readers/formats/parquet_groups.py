@@ -42,7 +42,8 @@ class GroupDecoder:
                 yield from self._by_arrow(reader, groups, threads)
                 return
             for group in groups:
-                about, done = self.metadata.row_group(group), 0
+                about = self.metadata.row_group(group)
+                done = 0
                 if pages := vector_pages(source, about.column(leaf), about.num_rows):
                     for part in self._by_pages(reader, group, leaf, pages, threads):
                         done += len(part)
@@ -94,7 +95,8 @@ class GroupDecoder:
             )
 
         other_names = [other for other in self.names if other != name]
-        others, done = reader.read_row_group(group, other_names, use_threads=False), 0
+        others = reader.read_row_group(group, other_names, use_threads=False)
+        done = 0
         # A last row could go on in the next page, so that has to be proved first.
         for column, following in pairwise(chain(vectors(), ["the end"])):
             if column is None or following is None:

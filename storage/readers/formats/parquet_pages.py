@@ -22,9 +22,12 @@ from shardscore.storage.columns import to_arrow
 
 _TYPES: dict[str, np.dtype[Any]] = {"FLOAT": np.dtype("<f4"), "DOUBLE": np.dtype("<f8")}
 _CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP")
-_PAGE_V1, _DICTIONARY_PAGE, _PAGE_V2 = 0, 2, 3
+_PAGE_V1 = 0
+_DICTIONARY_PAGE = 2
+_PAGE_V2 = 3
 _PLAIN, _RLE = 0, 3
-_HEADER_BYTES, _MOST_PAGE_BYTES = 256, 2**26
+_HEADER_BYTES = 256
+_MOST_PAGE_BYTES = 2**26
 _MALFORMED = (IndexError, KeyError, TypeError, ValueError, RecursionError)
 
 
@@ -60,7 +63,8 @@ class VectorPages:
     def read(self, pages: list[Page]) -> pa.Array | None:
         """The pages' vectors, or None if one of the pages is not a plain matrix."""
         size = sum(page.values for page in pages) * self.dtype.itemsize
-        matrix, filled = np.frombuffer(pa.allocate_buffer(size), np.uint8), 0
+        matrix = np.frombuffer(pa.allocate_buffer(size), np.uint8)
+        filled = 0
         for page in pages:
             if (values := self._values(page)) is None:
                 return None
@@ -97,10 +101,8 @@ def vector_pages(file: pa.NativeFile, chunk: Any, rows: int) -> VectorPages | No
         every_page = list(_data_pages(file, chunk))
     except _MALFORMED:
         return None
-    dtype, pages = (
-        _TYPES[chunk.physical_type],
-        list(dropwhile(lambda p: not p.is_plain, every_page)),
-    )
+    dtype = _TYPES[chunk.physical_type]
+    pages = list(dropwhile(lambda p: not p.is_plain, every_page))
 
     def fits(page: Page) -> bool:
         size = page.values * dtype.itemsize + sum(page.level_bytes or ())
@@ -121,7 +123,9 @@ def _data_pages(file: pa.NativeFile, chunk: Any) -> Iterator[Page]:
     end = min(offset + chunk.total_compressed_size, file.size())
     while offset < end:
         header, length = _thrift_struct(file.read_at(_HEADER_BYTES, offset), 0)
-        kind, unpacked_bytes, stored_bytes = header[1], header[2], header[3]
+        kind = header[1]
+        unpacked_bytes = header[2]
+        stored_bytes = header[3]
         if not 0 <= stored_bytes <= end - offset - length:
             raise ValueError("the page lies outside its column")
         place = offset + length, stored_bytes, unpacked_bytes, header.get(4)
@@ -148,11 +152,13 @@ def _is_regular(repetitions: bytes, count: int, width: int) -> bool:
 
     The levels are runs, each of one repeated bit or of packed bits. Most pages have the same ones.
     """
-    levels, at = bytearray(), 0
+    levels = bytearray()
+    at = 0
     with suppress(IndexError):
         while len(levels) < count:
             head, at = _varint(repetitions, at)
-            length, is_packed = head >> 1, head & 1
+            length = head >> 1
+            is_packed = head & 1
             if is_packed:
                 bits = np.frombuffer(repetitions[at : at + length], np.uint8)
                 levels += np.unpackbits(bits, bitorder="little").tobytes()
@@ -165,7 +171,9 @@ def _is_regular(repetitions: bytes, count: int, width: int) -> bool:
 def _varint(content: bytes, at: int) -> tuple[int, int]:
     value = shift = 0
     while content[at] & 0x80:
-        value, shift, at = value | (content[at] & 0x7F) << shift, shift + 7, at + 1
+        value = value | (content[at] & 0x7F) << shift
+        shift = shift + 7
+        at = at + 1
     return value | content[at] << shift, at + 1
 
 

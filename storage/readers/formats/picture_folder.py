@@ -22,16 +22,18 @@ from shardscore.storage.readers.source import (
 )
 from shardscore.storage.schema import InputRange, Layout
 
-PATH, LABEL, IMAGE = "path", "label", "image"
+PATH = "path"
+LABEL = "label"
+IMAGE = "image"
 
 
 def picture_source(name: str, files: list[InputFile], request: Request) -> Source:
     sample = files[:: math.ceil(len(files) / pictures.SAMPLE_PICTURES)]
-    width = request.like.width if request.like else None
+    width = request.layout_to_match.width if request.layout_to_match else None
     shape, doubts = pictures.settle_shape(sample, InputFile.read, name, width, request)
     if shape is None:
         raise InputError(f"The pictures in {name} cannot be decoded. Save them as PNG or JPEG.")
-    check_width(name, math.prod(shape), request.like)
+    check_width(name, math.prod(shape), request.layout_to_match)
     labelled = not request.separate_labels and any(map(_class_of, files))
     columns = [PATH, LABEL] if labelled else [PATH]
     ids = [] if request.ids == ("none",) else list(request.ids or [PATH])
@@ -53,7 +55,8 @@ def picture_source(name: str, files: list[InputFile], request: Request) -> Sourc
         doubts += _class_doubts(name, files)
 
     def ranges(wanted: int) -> list[list[InputRange]]:
-        versions, root = [file.version for file in files], files[0].root
+        versions = [file.version for file in files]
+        root = files[0].root
         return [
             [InputRange(first_row=start, rows=rows, files=versions[start:stop], folder=root)]
             for start, stop, rows in even_spans(len(files), wanted)

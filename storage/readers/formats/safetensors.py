@@ -44,7 +44,8 @@ def safetensors_arrays(file: InputFile) -> Archive:
 def _tensor(file: InputFile, key: str, entry: Any, data_start: int) -> ArrayRows:
     name = f"{file.name} ({key})"
     try:
-        shape, dtype = tuple(map(int, entry["shape"])), np.dtype(_TYPES[entry["dtype"]])
+        shape = tuple(map(int, entry["shape"]))
+        dtype = np.dtype(_TYPES[entry["dtype"]])
         first, last = (data_start + abs(int(offset)) for offset in entry["data_offsets"])
     except (KeyError, TypeError, ValueError, OverflowError):
         raise InputError(f"{name} is of a type that is not read. Save it as float32.") from None

@@ -17,7 +17,8 @@ from shardscore.storage.readers.source import SAMPLE_ROWS, Request
 Batches = Callable[[list[str] | None, int], Generator[Any, None, None]]
 """Streams the given columns (None for a first look at all), about so many rows at a time."""
 
-_FIRST_ROWS, _FIRST_BYTES = 100, 2**25
+_FIRST_ROWS = 100
+_FIRST_BYTES = 2**25
 
 
 def typed_table(name: str, schema: pa.Schema, batches: Batches, decimal: str | None) -> Table:

@@ -29,7 +29,8 @@ def detect_encoding(file: InputFile) -> str:
 
 class Lines:
     def __init__(self, name: str, stream: io.TextIOWrapper) -> None:
-        self._name, self._stream = name, stream
+        self._name = name
+        self._stream = stream
         self._ahead = ""
 
     def at_end(self) -> bool:
@@ -37,7 +38,8 @@ class Lines:
         return not self._ahead
 
     def line(self) -> str:
-        line, self._ahead = self._ahead or self._stream.readline(MOST_LINE_BYTES + 1), ""
+        line = self._ahead or self._stream.readline(MOST_LINE_BYTES + 1)
+        self._ahead = ""
         if len(line) > MOST_LINE_BYTES:
             raise InputError(
                 f"{self._name} has a line of over {MOST_LINE_BYTES // 2**20} million characters. "
@@ -46,7 +48,8 @@ class Lines:
         return line
 
     def block(self, characters: int) -> str:
-        ahead, self._ahead = self._ahead, ""
+        ahead = self._ahead
+        self._ahead = ""
         return "".join([ahead, self._stream.read(characters), self.line()])
 
     def head(self, characters: int, more_lines: int) -> str:
