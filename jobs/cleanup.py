@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from shardscore.errors import NewerFormatError, StoreError
 from shardscore.jobs.holds import GC_LOCK, GC_LOCK_SECONDS, gc_is_running, live_holds
 from shardscore.jobs.job import Job, job_ids
+from shardscore.jobs.plan import UNFINISHED
 from shardscore.jobs.status import status_of, submitted_at
 from shardscore.storage.store import Store
 
@@ -41,7 +42,7 @@ def is_over(job: Job) -> bool:
     """Whether nothing more will happen to a job, and nobody is still delivering it."""
     try:
         if job.is_submitted():
-            over = status_of(job)["state"] not in ("queued", "running")
+            over = status_of(job)["state"] not in UNFINISHED
         elif owner := job.owner():
             over = owner.is_gone(job.store, job.folder) and not job.is_submitted()
         else:

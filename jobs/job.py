@@ -27,6 +27,8 @@ from shardscore.errors import (
 from shardscore.jobs import upgrade
 from shardscore.jobs.holds import GC_LOCK_SECONDS, Owner, gc_is_running, holding
 from shardscore.jobs.plan import (
+    GATHER,
+    PREPARE,
     REDUCE,
     Action,
     InputSummary,
@@ -34,11 +36,13 @@ from shardscore.jobs.plan import (
     Outcome,
     Plan,
     Setup,
+    State,
     Step,
     failure,
 )
 from shardscore.jobs.spec import JobSpec
-from shardscore.storage.records import encode_record, read_record, read_sealed, write_record
+from shardscore.storage.records import Record, encode_record, read_record, read_sealed, write_record
+from shardscore.storage.schema import StoredArray
 from shardscore.storage.store import Store
 
 REPORT = "report.json"
@@ -92,7 +96,7 @@ class Job:
     def _succeeded_as(self, name: str) -> bool:
         with suppress(DamagedFileError, NewerFormatError):
             outcome = self.outcome() if self.plan.setup.spec.name == name else None
-            return outcome is not None and outcome.state == "succeeded"
+            return outcome is not None and outcome.state == State.SUCCEEDED
         return False
 
     # Its files
@@ -112,6 +116,10 @@ class Job:
         match step.action:
             case Action.ENCODE:
                 return self.work_path(f"encoded/{step.shard:06}.json")
+            case Action.GATHER:
+                return self.work_path("gathered.json")
+            case Action.TRIAL:
+                return self.work_path(f"trials/{step.shard:06}.json")
             case Action.PREPARE:
                 return self.work_path("setup.json")
             case Action.FIT:
@@ -138,15 +146,28 @@ class Job:
             return False
         return not self.plan.workspace or Job(self.store, self.id).plan.attempt == self.plan.attempt
 
+    def read_output(
+        self, step: Step, kind: type[Record], older: Callable[[Any], Any] | None = None
+    ) -> Record:
+        """The record that a finished step has written."""
+        if (record := read_record(self.store, self.output_path(step), kind, older)) is None:
+            raise self.store.damaged(self.output_path(step), "missing")
+        return record
+
     @cached_property
     def setup(self) -> Setup:
         """What its shards are scored with. There is none until any `prepare` step is done."""
-        if not self.plan.needs_preparing:
-            return self.plan.setup
-        path = self.output_path(Step(Action.PREPARE))
-        if setup := read_record(self.store, path, Setup, upgrade.setup):
-            return setup
-        raise self.store.damaged(path, "missing")
+        return (
+            self.read_output(PREPARE, Setup, upgrade.setup)
+            if self.plan.needs_preparing
+            else self.plan.setup
+        )
+
+    def setup_to_prepare(self) -> Setup:
+        """What trials and the `prepare` step start from."""
+        return (
+            self.read_output(GATHER, Setup) if self.plan.setup.model.unencoded else self.plan.setup
+        )
 
     @property
     def spec(self) -> JobSpec:
@@ -187,6 +208,12 @@ class Job:
             return not read_sealed(self.store, path)
         self.store.delete(path)
         return True
+
+    def store_array(self, values: Any) -> StoredArray:
+        """Store a NumPy array that is at hand, and pin it."""
+        from shardscore.storage.arrays import store_array
+
+        return store_array(self.store, lambda: [values], values.dtype, list(values.shape), self.pin)
 
     def pins(self) -> list[str]:
         names = self.store.names(self.path("uses"))
@@ -237,12 +264,16 @@ class Job:
     def has_ended(self) -> bool:
         return self.has(REDUCE)
 
+    def _missing(self, action: Action, count: int) -> list[Step]:
+        done = self._numbers_in(os.path.dirname(self.output_path(Step(action)))) if count else ()
+        return [Step(action, at) for at in range(count) if at not in done]
+
     def steps_before_scoring(self) -> list[Step]:
-        """The next of these that is missing: encode the training set, prepare, and fit."""
-        if self.plan.needs_preparing and not self.has(Step(Action.PREPARE)):
-            missing = set(range(self.plan.shards_to_encode))
-            missing -= self._numbers_in(self.work_path("encoded")) if missing else set()
-            return [Step(Action.ENCODE, at) for at in sorted(missing)] or [Step(Action.PREPARE)]
+        """The next of these that is missing: encode, gather, trials, prepare and fit."""
+        if self.plan.needs_preparing and not self.has(PREPARE):
+            if (unencoded := self.plan.setup.model.unencoded) and not self.has(GATHER):
+                return self._missing(Action.ENCODE, unencoded.shards) or [GATHER]
+            return self._missing(Action.TRIAL, self.plan.trials) or [PREPARE]
         fits = (Step(Action.FIT, at) for at in range(len(self.model.fitted)))
         return [step for step in fits if not self.has(step)]
 
@@ -281,10 +312,13 @@ class Job:
     def outcome(self) -> Outcome | None:
         try:
             return read_record(
-                self.store, self.output_path(REDUCE), Outcome, partial(upgrade.outcome, self)
+                self.store,
+                self.output_path(REDUCE),
+                Outcome,
+                partial(upgrade.outcome, self.store, self.path(REPORT)),
             )
         except DamagedFileError as error:
-            return Outcome("failed", str(error))
+            return Outcome(State.FAILED, str(error))
 
     def outcome_or_dead_owner(self) -> Outcome | None:
         """The outcome, or a failure if the one process that could go on with the job is gone."""
@@ -298,8 +332,8 @@ class Job:
         if self.has_ended() or self.owner() != owner or not self._waits_for(owner):
             return self.outcome()
         if owner.runs_it:
-            return Outcome("failed", "The process that ran it has ended.")
-        return Outcome("failed", "Its submitter ended before it had read all of the input.")
+            return Outcome(State.FAILED, "The process that ran it has ended.")
+        return Outcome(State.FAILED, "Its submitter ended before it had read all of the input.")
 
     def _waits_for(self, owner: Owner) -> bool:
         """A schedule's job does not, since another process takes over its submit."""
@@ -320,9 +354,9 @@ class Job:
             raise JobFailedError(
                 f"Job {self.id} has not finished. Try `shardscore wait {self.id}`."
             )
-        if outcome.state == "succeeded":
+        if outcome.state == State.SUCCEEDED:
             return outcome
-        what = f"failed. {outcome.error}" if outcome.state == "failed" else "was cancelled."
+        what = f"failed. {outcome.error}" if outcome.state == State.FAILED else "was cancelled."
         advice = f"\nFinished shards are kept; `shardscore resume {self.id}` does the rest."
         error = JobInputError if outcome.bad_input else JobFailedError
         raise error(f"Job {self.id} {what}{'' if outcome.final else advice}")
@@ -360,7 +394,7 @@ def stopping_on_error(job: Job) -> Iterator[None]:
         interrupted = not isinstance(error, Exception)
         with suppress(StoreError):
             if job.is_current():
-                job.finish(Outcome("cancelled") if interrupted else failure(error))
+                job.finish(Outcome(State.CANCELLED) if interrupted else failure(error))
         if interrupted and job.plan.input_version:
             error.add_note(f"`shardscore resume {job.id}` goes on from the finished shards.")
         elif isinstance(error, ShardscoreError) and not isinstance(error, InputError):

@@ -130,7 +130,7 @@ def greater_class(two: list[Label]) -> Label | None:
 
 
 def classes_option(classes: list[Label]) -> str:
-    return f"--classes {shlex.quote(','.join(map(label_text, classes)))}"
+    return f"`--classes {shlex.quote(','.join(map(label_text, classes)))}`"
 
 
 def check_classes(rows_of_class: dict[Label, int], name: str) -> list[Doubt]:
@@ -161,7 +161,7 @@ def check_classes(rows_of_class: dict[Label, int], name: str) -> list[Doubt]:
         f"The labels of {name} take {count:,} values from {classes[0]} to {classes[-1]} in "
         f"{rows:,} rows, like a quantity to regress on, but shardscore scores classifiers."
     )
-    return [Doubt(finding, "Check --label, or pass --accept many-classes if they are classes.")]
+    return [Doubt(finding, "Check --label, or pass `--accept many-classes` if they are classes.")]
 
 
 def unseen_labels_doubt(labels: list[Label], classes: list[Label]) -> Doubt:
@@ -172,7 +172,7 @@ def unseen_labels_doubt(labels: list[Label], classes: list[Label]) -> Doubt:
     return Doubt(
         f"No test label matches a class: the labels are {theirs}, and the classes are {ours}.",
         "Spell them alike, check --label, name your own model's outputs with --classes, or pass "
-        "--accept unseen-labels to count them as wrong.",
+        "`--accept unseen-labels` to count them as wrong.",
     )
 
 

@@ -12,15 +12,13 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from shardscore.errors import InputError
-from shardscore.jobs.spec import DATA_OPTIONS, JobSpec, Options, flag
+from shardscore.jobs.spec import DATA_OPTIONS, FIELDS, OPTIONS, Options, flag
 
 UNSPLIT_OPTIONS = ("require", "tag")
 """The lists whose entries may hold commas, and so are given one at a time."""
 _MODEL_FILE = re.compile(
     r"python:|\w+://|[/~.]|.*(\{date|/$|\.(npz|keras|onnx|h5|joblib|pkl|pickle|pth?)$)", re.I
 )
-
-_FIELDS = {field.name: field for field in msgspec.structs.fields(JobSpec)}
 
 
 _SHORT = reprlib.Repr()
@@ -71,11 +69,11 @@ def _plain(name: str, value: Any) -> Any:
     if name in ("metric", "scale"):
         items = list(dict.fromkeys(_items(name, value)))
         return items[0] if len(items) == 1 else items
-    if isinstance(_FIELDS[name].default, tuple):
+    if isinstance(FIELDS[name].default, tuple):
         items = _items(name, value)
         return (
             list(map(str, items))
-            if _FIELDS[name].type.__origin__ == tuple[str, ...]
+            if FIELDS[name].type.__origin__ == tuple[str, ...]
             else list(map(_with_leading_zero, items))
         )
     if name == "max_rejected" and isinstance(value, str) and re.fullmatch(r"\d*\.\d+", value):
@@ -86,7 +84,7 @@ def _plain(name: str, value: Any) -> Any:
         return "x".join(map(str, (value, value) if isinstance(value, int) else value))
     if name == "input_scale" and (ratio := re.fullmatch(r"(\d+)/([1-9]\d*\.?\d*)", str(value))):
         return float(ratio[1]) / float(ratio[2])
-    is_column = name in ("label", "group", "prediction", "positive") and not isinstance(value, list)
+    is_column = OPTIONS[name].metavar in ("COLUMN", "CLASS") and not isinstance(value, list)
     return str(value) if is_column else _with_leading_zero(value)
 
 
@@ -94,14 +92,14 @@ def clean_options(given: Mapping[str, Any]) -> Options:
     """Check each option's name and value. None means that an option was not given."""
     options = {}
     for key, value in given.items():
-        if (name := key.replace("-", "_")) not in _FIELDS:
-            close = difflib.get_close_matches(_KNOWN_ELSEWHERE_AS.get(name, name), _FIELDS, 1)
+        if (name := key.replace("-", "_")) not in FIELDS:
+            close = difflib.get_close_matches(_KNOWN_ELSEWHERE_AS.get(name, name), FIELDS, 1)
             advice = f"Did you mean {close[0]}?" if close else "See shardscore run --help."
             raise InputError(f"There is no job option {key!r}. {advice}")
         if value is None:
             continue
         try:
-            options[name] = msgspec.convert(_plain(name, value), _FIELDS[name].type, strict=False)
+            options[name] = msgspec.convert(_plain(name, value), FIELDS[name].type, strict=False)
             msgspec.json.encode(options[name])
         except UnicodeError:
             raise InputError(
@@ -110,10 +108,10 @@ def clean_options(given: Mapping[str, Any]) -> Options:
         except msgspec.ValidationError as error:
             rule = str(error).partition(" - at ")[0].replace("`", "")
             value = _SHORT.repr(value)
-            about = _FIELDS[name].type.__metadata__[-1].description.partition(" [")[0]
+            about = OPTIONS[name].help.partition(" [")[0]
             if rule.startswith("Invalid enum") and name != "folds":
                 rule = "Choose from"
-                about = ", ".join(choices(_FIELDS[name].type))
+                about = ", ".join(choices(FIELDS[name].type))
                 raise InputError(f"{flag(name)} cannot be {value}. {rule} {about}.") from None
             raise InputError(f"{flag(name)} cannot be {value}. {rule}. {about}") from None
     return options

@@ -11,11 +11,10 @@ import pyarrow.parquet as pq
 
 from shardscore.array_type import Array
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds import variant_columns
 from shardscore.jobs.plan import ShardNotes, TestFacts
 from shardscore.jobs.results import positive_scores, prediction_column
 from shardscore.jobs.shard import cast_ids, id_column
-from shardscore.jobs.spec import JobSpec
 from shardscore.jobs.training_set import TrainingRows
 from shardscore.storage.ahead import map_ahead
 from shardscore.storage.columns import label_column, single_chunk, to_arrow, to_numpy
@@ -26,17 +25,6 @@ LIST_COLUMNS = ("probabilities", "neighbours", "distances")
 _PASSED_ON = ("confidence", "tied", "label_probability", "fold")
 _OWN_NAMES = ("row", "label", "prediction", "score", "reason", *_PASSED_ON, *LIST_COLUMNS)
 _OWN_PREFIXES = ("prediction_k", "neighbours_")
-
-
-def variant_columns(spec: JobSpec) -> list[str]:
-    """The column of each variant's predictions. A sweep's are named as `prediction_k5_uniform`."""
-    variants = kind_of(spec).variants(spec)
-    if len(variants) == 1:
-        return ["prediction"]
-    return [
-        "_".join(["prediction", *(v if isinstance(v, str) else f"{k}{v}" for k, v in one.items())])
-        for one in variants
-    ]
 
 
 class Outputs:

@@ -2,17 +2,23 @@
 
 import time
 from enum import StrEnum
+from pathlib import Path
 from traceback import format_exception
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
 
 from shardscore.errors import InputError, ShardscoreError
 from shardscore.jobs.spec import JobSpec
-from shardscore.models.own.usage import Reading
+from shardscore.models.own.reference import Form
+from shardscore.models.own.usage import ModelSetup, Reading, TrialResult
 from shardscore.settings import redact
 from shardscore.storage.schema import Label, Labels, Layout, StoredArray
+
+_UNTRIED_SECONDS_PER_ROW = 4e-3
+# A shard should hold many batches, and the trial's small ones are slower than the later ones.
+_SHARD_LENGTHENING = 16
 
 
 def model_path(content: bytes) -> str:
@@ -34,6 +40,85 @@ class Rows(msgspec.Struct, frozen=True):
         return self.features.shape[0]
 
 
+class KeyedRows(msgspec.Struct, frozen=True):
+    """`Rows` that have no features yet, but the keys under which an encoder's will be found."""
+
+    keys: StoredArray
+    labels: StoredArray
+    positions: StoredArray | None
+
+
+class Unencoded(msgspec.Struct, frozen=True):
+    """A training set that waits for its encoder."""
+
+    training: KeyedRows
+    validation: KeyedRows | None
+    folder: str
+    shards: int
+    """So many in that folder hold the rows whose features are not stored yet."""
+
+
+class RowCost(NamedTuple):
+    """What one row costs, from which shards are sized."""
+
+    seconds: float = 1e-6
+    """Roughly, on one core."""
+    outputs: int = 1
+    """The numbers that are held for it while it is scored."""
+
+
+class OwnRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """What a job remembers of a user's model."""
+
+    name: str
+    """Its path on the submitter's machine, or `python:MODULE:NAME`."""
+    form: Form
+    files: StoredArray | None = None
+    image_size: tuple[int, int] | None = None
+    setup: ModelSetup | None = None
+    keys_by_type: bool = False
+    """Whether equal rows of different types are different inputs, as they are to a function."""
+    sample: str = ""
+    """Where the rows of its trial are stored."""
+    trial: TrialResult | None = None
+    """None until the `prepare` step, if the submitter may not load the model."""
+
+    @property
+    def identity(self) -> str:
+        return self.files.hash if self.files else self.name
+
+    def request_changes(self, spec: JobSpec) -> dict[str, Any]:
+        """How the job's data is read for this model."""
+        own_size = {} if spec.image_size else {"image_size": self.image_size}
+        return {"for_model": True, **own_size}
+
+    def row_cost(self) -> RowCost:
+        if self.trial is None:
+            return RowCost(_UNTRIED_SECONDS_PER_ROW / _SHARD_LENGTHENING)
+        # Its outputs are held as float32, where a cost counts numbers of 8 bytes in several arrays.
+        return RowCost(self.trial.seconds_per_row / _SHARD_LENGTHENING, 1 + self.trial.width // 8)
+
+    def report(self) -> dict[str, Any]:
+        assert self.trial
+        return {
+            "name": self.name if self.form == "python" else Path(self.name).name,
+            "form": self.form,
+            "hash": self.files and self.files.hash,
+            "version": self.trial.version,
+            "outputs": self.trial.width - self.trial.with_label,
+            "random": self.trial.is_random,
+        }
+
+
+class ClassHints(msgspec.Struct, frozen=True):
+    """What the submitter can tell of the classes, for whoever runs the trial."""
+
+    classes: list[str]
+    """Those of `--classes`."""
+    labels: Labels
+    """Those of the test set's first rows, in order."""
+
+
 class ValueRange(msgspec.Struct, frozen=True):
     """What a sample of rows shows of the size of their values."""
 
@@ -52,6 +137,10 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     """Empty if there are none, or if only the `prepare` step can find them."""
     reading: Reading | None = None
     """For scores that were made elsewhere."""
+    own: OwnRecord | None = None
+    """The user's classifier, or their encoder."""
+    hints: ClassHints | None = None
+    unencoded: Unencoded | None = None
     training: Rows | None = None
     validation: Rows | None = None
     dropped_rows: int = 0
@@ -68,16 +157,22 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     """The files that the `fit` steps make, one each. A file that exists is not made again."""
     files: list[str] = []
     """Any other shared files that the model needs."""
-    details: dict[str, Any] = {}
-    """Whatever else its kind has to remember."""
 
     @property
     def paths(self) -> list[str]:
         """The shared files that the model needs and cannot make again."""
         sets = [rows for rows in (self.training, self.validation) if rows]
         arrays = [array for rows in sets for array in msgspec.structs.astuple(rows)]
-        paths = [array.path for array in (*arrays, self.folds) if array]
-        return [*paths, *filter(None, [self.training_ids]), *self.files]
+        paths = [
+            array.path
+            for array in (*arrays, self.folds, self.own.files if self.own else None)
+            if array
+        ]
+        return [
+            *paths,
+            *filter(None, [self.training_ids, self.own.sample if self.own else None]),
+            *self.files,
+        ]
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -87,6 +182,15 @@ class Setup(msgspec.Struct, frozen=True):
     model: Model
     findings: dict[str, Any] = {}
     """What the `prepare` step adds to the report."""
+
+    def least_training_rows(self) -> tuple[int, str]:
+        """The rows that any of the job's models is trained on, and words for which those are."""
+        model = self.model
+        rows = model.unencoded.training if model.unencoded else model.training
+        assert rows
+        left_out = model.largest_fold if self.spec.tune or self.spec.has_no_test_set else 0
+        words = {0: "", 1: " besides the one being scored"}
+        return rows.labels.shape[0] - left_out, words.get(left_out, " outside its largest fold")
 
 
 class InputSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -108,7 +212,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     setup: Setup
     needs_preparing: bool = False
     """If so, the `prepare` step writes the setup that takes the place of this one."""
-    shards_to_encode: int = 0
+    trials: int = 0
+    """The `trial` steps of `--tune`."""
     test_layout: Layout
     test_request: dict[str, Any] | None = None
     """The fields of the `Request` with which the test set was opened."""
@@ -168,6 +273,10 @@ class Action(StrEnum):
 
     ENCODE = "encode"
     """Turn one shard of the training set into features."""
+    GATHER = "gather"
+    """Put those features together as the training set."""
+    TRIAL = "trial"
+    """Judge one setting of `--tune` by folds."""
     PREPARE = "prepare"
     """Work out what the submitter could not, such as a model's classes or the best settings."""
     FIT = "fit"
@@ -199,11 +308,27 @@ class Step(NamedTuple):
         return f"shard {self}" if self.action is Action.SCORE else f"the {self} step"
 
 
-FIT, REDUCE = Step(Action.FIT), Step(Action.REDUCE)
+GATHER = Step(Action.GATHER)
+PREPARE = Step(Action.PREPARE)
+FIT = Step(Action.FIT)
+REDUCE = Step(Action.REDUCE)
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
+    """Only a schedule's slot can be."""
+
+
+UNFINISHED = (State.QUEUED, State.RUNNING)
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    state: Literal["succeeded", "failed", "cancelled"]
+    state: State
     error: str | None = None
     checksums: dict[str, str] = {}
     final: bool = False
@@ -220,10 +345,12 @@ class Outcome(msgspec.Struct, frozen=True):
 def failure(error: BaseException, context: str = "") -> Outcome:
     """Our own errors explain themselves. Any other, or one that caused ours, keeps a traceback."""
     ours, bad_input = isinstance(error, ShardscoreError), isinstance(error, InputError)
-    cause = str(error) if ours else f"{type(error).__name__}: {error}"
+    cause = (
+        error.message if isinstance(error, ShardscoreError) else f"{type(error).__name__}: {error}"
+    )
     foreign = error.__cause__ if ours else error
     return Outcome(
-        "failed",
+        State.FAILED,
         context + redact(cause),
         final=bad_input,
         bad_input=bad_input,

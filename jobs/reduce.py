@@ -9,11 +9,11 @@ import pyarrow as pa
 from shardscore.errors import DamagedFileError
 from shardscore.jobs.job import REJECTED, REPORT, Job, checksum
 from shardscore.jobs.judging.assemble import Totals, assemble_report
-from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds import main_output
 from shardscore.jobs.measures.counts import Counts
 from shardscore.jobs.measures.table import check_positive
 from shardscore.jobs.outputs import Outputs, write_parquet
-from shardscore.jobs.plan import REDUCE, Action, Outcome, Step, TestFacts
+from shardscore.jobs.plan import REDUCE, Action, Outcome, State, Step, TestFacts
 from shardscore.jobs.results import (
     FactFinder,
     LostResultError,
@@ -79,13 +79,13 @@ def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
         if finder.facts().positive != expected.positive:
             raise _WrongGuessError
 
-    main = kind_of(job.spec).output
+    main = main_output(job.spec)
     store = job.store
     store.create(job.path(main), lambda file: write_parquet(scored_rows(), file))
     rejects = (outputs.rejected(split_rejected(read_result(job, at).table)[1]) for at in rejecting)
     store.create(job.path(REJECTED), lambda f: write_parquet(rejects if rejecting else no_rows, f))
     if complaint := _too_many_rejected(job, totals.counts):
-        job.finish(Outcome("failed", complaint, final=True))
+        job.finish(Outcome(State.FAILED, complaint, final=True))
         return
     results = Results(job, finder.facts())
     report = assemble_report(results, totals)
@@ -93,7 +93,7 @@ def _reduce(job: Job, expected: TestFacts, *, guessed: bool) -> None:
     doubt = report["doubt"]
     job.finish(
         Outcome(
-            "failed" if doubt else "succeeded",
+            State.FAILED if doubt else State.SUCCEEDED,
             doubt and doubt["message"],
             final=bool(doubt),
             bad_input=bool(doubt),
@@ -146,7 +146,7 @@ def _too_many_rejected(job: Job, counts: Counts) -> str | None:
         return None
     reason, times = max(counts.reasons.items(), key=lambda item: item[1])
     return (
-        f"{rejected:,} of {total:,} test rows were rejected, which is past --max-rejected "
-        f"{limit}. The commonest reason, in {times:,}: {reason}. They are listed in "
-        f"{job.store.location}/{job.path(REJECTED)}. Fix them or raise the limit."
+        f"{rejected:,} of {total:,} test rows were rejected, which is past "
+        f"`--max-rejected {limit}`. The commonest reason, in {times:,}: {reason}. They are listed "
+        f"in {job.store.location}/{job.path(REJECTED)}. Fix them or raise the limit."
     )

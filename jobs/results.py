@@ -28,9 +28,9 @@ from shardscore.jobs.labels import (
 )
 from shardscore.jobs.measures.counts import Counts
 from shardscore.jobs.measures.table import positive_class
-from shardscore.jobs.plan import Action, Setup, ShardNotes, Step, TestFacts, ValueRange
-from shardscore.jobs.samples import Samples
-from shardscore.jobs.shard import id_schema
+from shardscore.jobs.plan import Action, Setup, ShardNotes, Step, TestFacts
+from shardscore.jobs.samples import RowsSeen, describe_rows
+from shardscore.jobs.shard import id_schema, read_shard
 from shardscore.storage.columns import single_chunk, texts, to_numpy
 from shardscore.storage.readers.source import raise_if_ambiguous
 from shardscore.storage.records import read_sealed
@@ -49,16 +49,6 @@ class Worker(msgspec.Struct, frozen=True):
     name: str
     device: str
     engine: str
-
-
-class RowsSeen(msgspec.Struct, frozen=True):
-    """What is kept of a shard's features, since the shard itself may not be."""
-
-    features_hash: int
-    labels_hash: int
-    """Both add up over the shards, modulo 2**64, to the same sum in any grouping."""
-    value_range: ValueRange | None = None
-    samples: Samples | None = None
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -110,7 +100,11 @@ def read_result(job: Job, index: int) -> ShardResult:
     except (DamagedFileError, FileNotFoundError):
         error = job.store.damaged(result_path(job, index))
         raise LostResultError(f"{error} `shardscore resume {job.id}` mends it.") from None
-    fields = upgrade.summary(job, index, about)
+
+    def describe(mistakes: list[int]) -> RowsSeen:
+        return describe_rows(job, index, read_shard(job, index), mistakes)
+
+    fields = upgrade.summary(job.store, job.manifest_path, about, describe)
     return ShardResult(table, msgspec.convert(fields, Summary, str_keys=True))
 
 

@@ -5,9 +5,14 @@ from collections.abc import Iterable
 
 import msgspec
 import numpy as np
+import xxhash
 
 from shardscore.array_type import Array
+from shardscore.jobs.job import Job
+from shardscore.jobs.labels import matcher_for
 from shardscore.jobs.plan import ValueRange
+from shardscore.jobs.shard import Shard
+from shardscore.storage.columns import label_text, to_numpy
 from shardscore.storage.schema import Layout
 
 THUMBNAIL_SIDE = 64
@@ -90,3 +95,57 @@ def differ_in_scale(first: ValueRange, second: ValueRange) -> bool:
         0 < 10 * max(-small.low, small.high) < large.typical_peak
         for small, large in ((first, second), (second, first))
     )
+
+
+class RowsSeen(msgspec.Struct, frozen=True):
+    """What is kept of a shard's features, since the shard itself may not be."""
+
+    features_hash: int
+    labels_hash: int
+    """Both add up over the shards, modulo 2**64, to the same sum in any grouping."""
+    value_range: ValueRange | None = None
+    samples: Samples | None = None
+
+
+def describe_rows(
+    job: Job, index: int, shard: Shard, mistakes: list[int], prints: Array | None = None
+) -> RowsSeen:
+    """`mistakes` are the rows to keep pictures of, and `prints` any ready fingerprints."""
+    features = shard.features
+    row_numbers = to_numpy(shard.table["row"])
+    if prints is None:
+        prints = row_prints(features)
+    if "answer" in shard.table.column_names:
+        prints = prints + to_numpy(shard.table["answer"]).astype(np.uint64)
+    classes = job.model.classes
+    class_of_label, unseen = matcher_for(classes).match(shard.notes.labels)
+    known = len(classes.values)
+    spelled = [classes.values[at] if at < known else unseen[at - known] for at in class_of_label]
+    label_prints = _text_prints([*map(label_text, spelled), ""])
+    # Each row number gets a scrambled odd weight, so that the sums depend on the rows' order.
+    weights = (row_numbers.view(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    weights ^= weights >> np.uint64(32)
+    weights |= np.uint64(1)
+    shape = drawable_shape(job.plan.test_layout, job.plan.setup.model.layout)
+    samples = None
+    if shape and math.prod(shape) == features.shape[1]:
+        samples = take_samples(features, row_numbers, shape, mistakes, first=index == 0)
+    return RowsSeen(
+        features_hash=int(weights @ prints),
+        labels_hash=int(weights @ label_prints.take(to_numpy(shard.table["label"]))),
+        value_range=value_range(features, 2**13),
+        samples=samples,
+    )
+
+
+def _text_prints(values: list[str]) -> Array:
+    encoded = (str(value).encode(errors="replace") for value in values)
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(values))
+
+
+def row_prints(features: Array) -> Array:
+    from shardscore.models.fingerprints import fingerprints
+
+    if features.dtype == object:
+        return _text_prints(features[:, 0].tolist())
+    return fingerprints(features) if features.size else np.zeros(len(features), np.uint64)

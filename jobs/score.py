@@ -1,23 +1,24 @@
 """Scoring one shard: predict its usable rows, set them against their labels, store the result."""
 
-import math
 import time
 from collections import Counter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from shardscore.array_type import Array
+from shardscore.jobs.context import StepContext
+from shardscore.jobs.fitting import load_predictor
 from shardscore.jobs.job import Job
+from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.labels import matcher_for
-from shardscore.jobs.measures.counts import Counts, count_scores
+from shardscore.jobs.measures.counts import Counts, DescribedRows, count_scores
+from shardscore.jobs.own_model import OwnModel
 from shardscore.jobs.results import (
     FIRST_PROBABILITY,
     MARGIN,
     SECOND_PROBABILITY,
-    RowsSeen,
     ShardResult,
     Summary,
     Worker,
@@ -25,35 +26,48 @@ from shardscore.jobs.results import (
     prediction_column,
     write_result,
 )
-from shardscore.jobs.samples import drawable_shape, take_samples, value_range
-from shardscore.jobs.shard import Shard
+from shardscore.jobs.samples import (
+    describe_rows,
+    row_prints,
+)
+from shardscore.jobs.shard import Shard, id_column, slice_column
+from shardscore.jobs.stages import StagedRows, input_stages
+from shardscore.jobs.stages.encoder import encoder_stage
 from shardscore.models.compute.resources import Resources
 from shardscore.models.decision import decide
-from shardscore.models.fingerprints import fingerprints
-from shardscore.models.prediction import Logits, Prediction, Predictor
-from shardscore.storage.columns import label_text, texts, to_arrow, to_numpy
+from shardscore.models.prediction import Logits, Prediction
+from shardscore.storage.columns import texts, to_arrow, to_numpy
 
 Columns = dict[str, Array]
-_NOT_STORED = frozenset(["label_rank", "repeat", "features", "top_scored"])
+_NOT_STORED = frozenset(["label_rank", "repeat", "top_scored"])
 
 
-def score_shard(
-    job: Job, index: int, shard: Shard, predictor: Predictor, resources: Resources, by: Worker
-) -> Counts:
+def score_shard(job: Job, index: int, shard: Shard, context: StepContext, worker: str) -> Counts:
     """Store the shard's result, and return its counts."""
+    predictor, engine, device = load_predictor(job, job.setup, context)
     started = time.time()
-    (features, table, notes) = shard
+    _, table, notes = shard
     class_of_label, unseen = matcher_for(job.model.classes).match(notes.labels)
     truth = classes_of_rows(table, class_of_label)
-    reasons = _reasons(table)
+    rows = StagedRows.of(shard.features, _reasons(table))
     if "reason" in table.column_names:
         table = table.drop_columns("reason")
+    rows.through(input_stages(job.plan.test_layout, context.resources.threads))
+    shard = shard._replace(features=rows.values)
+    if job.spec.encoder:
+        rows.through([encoder_stage(OwnModel(job, job.model.own, context), "test")])
+
+    reasons = rows.rejected
     usable = _all_but(reasons, len(table))
-    prediction = predictor.predict(features[usable], to_numpy(table["row"])[usable])
-    columns = _with_decision(job, prediction, truth[usable], resources)
+    about = {
+        name: to_numpy(table[name])[usable] for name in {"row", "answer"} & {*table.column_names}
+    }
+    prediction = predictor.predict(rows.values[usable], about)
+    columns = _with_decision(job, prediction, truth[usable], context.resources)
+    columns |= {name: values[usable] for name, values in rows.columns.items()}
     prints = columns.pop("fingerprint", None)
-    if prints is None or reasons:
-        prints = _row_prints(features)
+    if prints is None or reasons or rows.values is not shard.features:
+        prints = row_prints(shard.features)
     if prediction.rejected:
         places = np.arange(len(table))[usable]
         reasons |= {int(places[at]): reason for at, reason in prediction.rejected.items()}
@@ -64,9 +78,18 @@ def score_shard(
     counts = Counts(totals={"scored": len(scored_table)})
     if prediction_column(0) in columns:
         scores = columns | {"fingerprint": prints[scored]}
-        counts = count_scores(job, index, scored_table, truth[scored], scores)
+        counts = count_scores(
+            job.setup, index, _described(job, scored_table), truth[scored], scores
+        )
     counts.reasons = dict(Counter(reasons.values()))
-    for name, values in _stored_columns(job, columns).items():
+    unasked = {
+        name
+        for name, option in kind_of(job.spec).columns.items()
+        if option and not getattr(job.spec, option)
+    }
+    for name, values in columns.items():
+        if name in _NOT_STORED or name in unasked:
+            continue
         if reasons:
             values, compact = np.zeros((len(table), *values.shape[1:]), values.dtype), values
             values[scored] = compact
@@ -74,7 +97,7 @@ def score_shard(
     if reasons:
         table = table.append_column("reason", texts(list(map(reasons.get, range(len(table))))))
     summary = Summary(
-        worker=by,
+        worker=Worker(worker, device, engine),
         started=started,
         notes=notes,
         truth=class_of_label,
@@ -85,6 +108,13 @@ def score_shard(
     )
     write_result(job, index, ShardResult(table, summary))
     return counts
+
+
+def _described(job: Job, table: pa.Table) -> DescribedRows:
+    layout = job.plan.test_layout
+    ids = [table[id_column(at)] for at in range(len(layout.ids))]
+    slices = [table[slice_column(at)] for at in range(len(layout.slices))]
+    return DescribedRows(to_numpy(table["row"]), ids, slices)
 
 
 def _reasons(table: pa.Table) -> dict[int, str]:
@@ -119,51 +149,3 @@ def _with_decision(job: Job, prediction: Prediction, truth: Array, resources: Re
         if classes == 2 and MARGIN not in columns:
             columns[FIRST_PROBABILITY] = decision.probabilities[:, 0]
     return columns | prediction.columns
-
-
-def _stored_columns(job: Job, columns: Columns) -> Columns:
-    stored = {name: values for name, values in columns.items() if name not in _NOT_STORED}
-    if "neighbours" in stored and "confidence" in stored:
-        stored["nearest_distance"] = stored["distances"][:, 0]
-        if not job.spec.neighbours:
-            del stored["neighbours"], stored["distances"]
-    return stored
-
-
-def describe_rows(
-    job: Job, index: int, shard: Shard, mistakes: list[int], prints: Array | None = None
-) -> RowsSeen:
-    """`mistakes` are the rows to keep pictures of, and `prints` any ready fingerprints."""
-    features = shard.features
-    row_numbers = to_numpy(shard.table["row"])
-    if prints is None:
-        prints = _row_prints(features)
-    classes = job.model.classes
-    class_of_label, unseen = matcher_for(classes).match(shard.notes.labels)
-    known = len(classes.values)
-    spelled = [classes.values[at] if at < known else unseen[at - known] for at in class_of_label]
-    label_prints = _text_prints([*map(label_text, spelled), ""])
-    # Each row number gets a scrambled odd weight, so that the sums depend on the rows' order.
-    weights = (row_numbers.view(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    weights ^= weights >> np.uint64(32)
-    weights |= np.uint64(1)
-    shape = drawable_shape(job.plan.test_layout, job.plan.setup.model.layout)
-    samples = None
-    if shape and math.prod(shape) == features.shape[1]:
-        samples = take_samples(features, row_numbers, shape, mistakes, first=index == 0)
-    return RowsSeen(
-        features_hash=int(weights @ prints),
-        labels_hash=int(weights @ label_prints.take(to_numpy(shard.table["label"]))),
-        value_range=value_range(features, 2**13),
-        samples=samples,
-    )
-
-
-def _row_prints(features: Array) -> Array:
-    is_text = features.dtype == object
-    return _text_prints(features[:, 0].tolist()) if is_text else fingerprints(features)
-
-
-def _text_prints(values: list[str]) -> Array:
-    encoded = (str(value).encode(errors="replace") for value in values)
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(values))

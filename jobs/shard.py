@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,8 +16,8 @@ from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.jobs import upgrade
 from shardscore.jobs.job import Job
-from shardscore.jobs.labels import WHOLE_NUMBER, LabelBook
-from shardscore.jobs.plan import ShardNotes
+from shardscore.jobs.labels import WHOLE_NUMBER, LabelBook, matcher_for
+from shardscore.jobs.plan import Setup, ShardNotes
 from shardscore.storage import shards
 from shardscore.storage.columns import common_type, texts, to_arrow, to_numpy
 from shardscore.storage.readers import Batch
@@ -28,7 +29,7 @@ MOST_SLICE_VALUES = 10_000
 class Shard(NamedTuple):
     features: Array
     table: pa.Table
-    """`row`, the id and slice columns, `label` (a code), and `reason` if some row is unusable."""
+    """`row`, the id and slice columns, `label` (a code), and any `answer` and `reason`."""
     notes: ShardNotes
 
 
@@ -54,6 +55,33 @@ class Piece(NamedTuple):
 def whole_batch(batch: Batch, first_row: int) -> Piece:
     count = len(batch.features)
     return Piece(batch, slice(0, count), np.arange(first_row, first_row + count))
+
+
+def as_scored(batch: Batch, setup: Setup, layout: Layout) -> Batch:
+    """A batch with its labels, and any given predictions, as the job's classes know them."""
+    names = layout.label_names
+    classes = setup.model.classes
+    if not (classes.values or setup.model.hints):  # The job does not classify.
+        return replace(batch, labels=None)
+    numbered = "int" in classes.type or not classes.values
+    if names and numbered and batch.labels is not None and not all(map(str.isdecimal, names)):
+        # The file names its classes, but the model knows them only by number.
+        batch = replace(batch, labels=pc.index_in(batch.labels, value_set=texts(names)))
+    for column in layout.predictions:
+        book = LabelBook(batch.origin, classes.values)
+        codes = book.encode(batch.columns[column], untyped=column in batch.untyped)
+        known, unknown = matcher_for(classes).match(book.labels())
+        if unknown:
+            raise InputError(f"{batch.origin} has changed since it was first read. Try again.")
+        missing = dict.fromkeys(
+            np.flatnonzero(codes < 0).tolist(), f"no prediction in column {column!r}"
+        )
+        batch = replace(
+            batch,
+            answers=np.array([*known, 0], np.int32).take(codes),
+            problems=missing | batch.problems,
+        )
+    return batch
 
 
 def id_column(index: int) -> str:
@@ -82,6 +110,8 @@ def make_shard(pieces: Sequence[Piece], layout: Layout, classes: list[Label]) ->
         if batch.labels is not None:
             codes = book.encode(piece.of(batch.labels), untyped=None in batch.untyped)
         columns["label"].append(to_arrow(codes))
+        if batch.answers is not None:
+            columns["answer"].append(to_arrow(batch.answers[piece.places]))
     if any(piece.batch.problems for piece in pieces):
         columns["reason"] = [_reasons(piece) for piece in pieces]
     names = {id_column(index): name for index, name in enumerate(layout.ids)}
@@ -105,7 +135,7 @@ def _joined_rows(parts: list[Array]) -> Array:
         and a.ctypes.data + a.nbytes == b.ctypes.data
         for a, b in pairwise(parts)
     )
-    if in_one_piece and all(part.flags.c_contiguous for part in parts):
+    if in_one_piece and first.dtype != object and all(part.flags.c_contiguous for part in parts):
         shape = sum(map(len, parts)), first.shape[1]
         return as_strided(first, shape, (first[0].nbytes, first.itemsize), writeable=False)
     return np.concatenate(parts)
@@ -133,7 +163,7 @@ def cast_ids(column: pa.Array | pa.ChunkedArray, kind: pa.DataType, name: str) -
 def check_slice_values(name: str, count: int) -> None:
     if count > MOST_SLICE_VALUES:
         raise InputError(
-            f"--slice {name} has over {MOST_SLICE_VALUES:,} distinct values. "
+            f"`--slice {name}` has over {MOST_SLICE_VALUES:,} distinct values. "
             "Slice by a coarser column."
         )
 
@@ -182,5 +212,6 @@ def read_shard(job: Job, index: int) -> Shard:
         features, table, about = shards.read_shard(job.store, job.shard_path(index))
     except FileNotFoundError:
         raise job.store.damaged(job.shard_path(index), "missing") from None
-    notes = upgrade.shard_about(job, about)["notes"]
+    notes = upgrade.shard_about(job.store, job.manifest_path, about)["notes"]
+    features, table = upgrade.shard_rows(features, table, job.plan.test_layout)
     return Shard(features, table, msgspec.convert(notes, ShardNotes))

@@ -1,7 +1,12 @@
-"""The job spec: one typed list of options for the command line, Python, TOML and the manifest."""
+"""The job spec: the one declaration of each option, for the command line, Python, TOML and plans.
+
+After changing it, run `python -m tests.product.keywords` to write the stub of the typed keywords.
+"""
 
 import codecs
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Container
+from enum import Enum
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -23,181 +28,328 @@ Scaling = Literal["none", "range", "standard"]
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
-def _about(text: str, metavar: str | None = None) -> Meta:
-    return Meta(description=text, title=metavar)
+class Group(Enum):
+    """Options that serve one purpose. A kind of model lists the groups that it takes."""
+
+    TRAINING_SET = "Data", "a model that is trained here"
+    DATA = "Data"
+    FEATURES = "Data", "a model's input"
+    LABELS = "Data", "a classifier"
+    OUTPUT = "Output"
+    SCORED = "Output", "--scores", lambda spec: spec.scores or not spec.prediction
+    NEIGHBOUR_OUTPUT = "Output", "`--model knn`"
+    MODEL = "Model", "the commands that run a classifier"
+    SCALING = "Model", "`--model knn` or `--model softmax`"
+    WEIGHTING = "Model", "a classifier that is trained here"
+    SEARCH = "KNN", "`--model knn` or the neighbours command"
+    VOTE = "KNN", "`--model knn`"
+    TEMPERATURE = "KNN", "`--weights temperature`", lambda spec: "temperature" in spec.weights
+    ENGINE = "KNN", "the search of `--model knn`"
+    TRAINING = "Training", "training with --train", lambda spec: not spec.model_from
+    GROUPING = "Training", "--folds, --tune or --validation-rows", lambda spec: spec.holds_out_rows
+    GATES = "Gates", "a classifier"
+    ENCODER = "Your own model", "a model that is trained here"
+    MODEL_INPUT = (
+        "Your own model",
+        "an --encoder, or a model of your own",
+        lambda spec: spec.encoder or spec.model == "own",
+    )
+    CLASSES = "Your own model", "a model of your own, or `shardscore evaluate`"
+    KIND_OF_SCORES = (
+        "Your own model",
+        "a model of your own, or --scores",
+        lambda spec: spec.scores or not spec.prediction,
+    )
+    GIVEN = "Predictions", "`shardscore evaluate`"
+    SOLVER = "Softmax", "`--model softmax`"
+    LBFGS = (
+        "Softmax",
+        "`--model softmax` with `--solver lbfgs`",
+        lambda spec: spec.solver == "lbfgs",
+    )
+    SGD = "Softmax", "`--model softmax` with `--solver sgd`", lambda spec: spec.solver == "sgd"
+    READING = "Reading files"
+    RUNNING = "Running"
+
+    def __init__(
+        self,
+        heading: str,
+        purpose: str = "",
+        applies: Callable[["JobSpec"], object] = lambda _: True,
+    ) -> None:
+        """A group without a `purpose` is for every job. Others may leave it idle: see `applies`."""
+        self.heading = heading
+        self.purpose = purpose
+        self.applies = applies
+
+
+class Option(NamedTuple):
+    group: Group
+    help: str
+    metavar: str | None = None
 
 
 class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     train: Annotated[
-        str | None, _about("Training data: a file, folder, glob, s3:// URL or mnist:train.", "DATA")
+        str | None,
+        Option(
+            Group.TRAINING_SET,
+            "Training data: a file, folder, glob, s3:// URL or mnist:train.",
+            "DATA",
+        ),
     ] = None
-    test: Annotated[str | None, _about("The rows to score, in the same forms.", "DATA")] = None
+    test: Annotated[
+        str | None, Option(Group.DATA, "The rows to score, in the same forms.", "DATA")
+    ] = None
     train_labels: Annotated[
-        str | None, _about("Training labels kept in a file of their own.", "FILE")
+        str | None, Option(Group.TRAINING, "Training labels kept in a file of their own.", "FILE")
     ] = None
-    test_labels: Annotated[str | None, _about("Test labels, likewise.", "FILE")] = None
+    test_labels: Annotated[str | None, Option(Group.LABELS, "Test labels, likewise.", "FILE")] = (
+        None
+    )
     join: Annotated[
         str | None,
-        _about("Match a file of labels to the rows by COLUMN, OURS=THEIRS or order.", "KEY"),
+        Option(
+            Group.LABELS,
+            "Match a file of labels to the rows by COLUMN, OURS=THEIRS or order.",
+            "KEY",
+        ),
     ] = None
     label: Annotated[
-        str | None, _about("The label column, by name or position. [default: label]", "COLUMN")
+        str | None,
+        Option(Group.DATA, "The label column, by name or position. [default: label]", "COLUMN"),
     ] = None
     id: Annotated[
-        tuple[str, ...], _about("Columns to pass to the output, or none.", "COLUMNS")
+        tuple[str, ...], Option(Group.DATA, "Columns to pass to the output, or none.", "COLUMNS")
     ] = ()
     features: Annotated[
-        tuple[str, ...], _about("The feature columns. [default: all the rest]", "COLUMNS")
+        tuple[str, ...],
+        Option(Group.FEATURES, "The feature columns. [default: all the rest]", "COLUMNS"),
     ] = ()
-    ignore: Annotated[tuple[str, ...], _about("Columns to leave out.", "COLUMNS")] = ()
+    ignore: Annotated[tuple[str, ...], Option(Group.DATA, "Columns to leave out.", "COLUMNS")] = ()
     header: Annotated[
-        Literal["yes", "no"] | None, _about("Whether a text file's first row is a header.")
+        Literal["yes", "no"] | None,
+        Option(Group.READING, "Whether a text file's first row is a header."),
     ] = None
     accept: Annotated[
         tuple[str, ...],
-        _about("Go on despite a doubt, by the name or column that its message gives.", "DOUBTS"),
+        Option(
+            Group.READING,
+            "Go on despite a doubt, by the name or column that its message gives.",
+            "DOUBTS",
+        ),
     ] = ()
     image_size: Annotated[
         Annotated[str, Meta(pattern=r"^[1-9]\d{0,4}x[1-9]\d{0,4}$")] | None,
-        _about("Resize every picture, as in 224x224. [default: a model's own size]", "HxW"),
+        Option(
+            Group.FEATURES,
+            "Resize every picture, as in 224x224. [default: a model's own size]",
+            "HxW",
+        ),
     ] = None
     decimal: Annotated[
-        Literal[".", ","] | None, _about("The decimal mark, if a file leaves it in doubt.")
+        Literal[".", ","] | None,
+        Option(Group.READING, "The decimal mark, if a file leaves it in doubt."),
     ] = None
-    encoding: Annotated[str | None, _about("The encoding of text files, if unusual.", "NAME")] = (
-        None
-    )
+    encoding: Annotated[
+        str | None, Option(Group.READING, "The encoding of text files, if unusual.", "NAME")
+    ] = None
     drop_bad_training_rows: Annotated[
-        bool, _about("Leave out bad training rows instead of refusing them.")
+        bool, Option(Group.TRAINING_SET, "Leave out bad training rows instead of refusing them.")
     ] = False
     max_rejected: Annotated[
         Natural | Fraction,
-        _about("Fail past this many rejected test rows: a count (10) or a share (0.1).", "N"),
+        Option(
+            Group.READING,
+            "Fail past this many rejected test rows: a count (10) or a share (0.1).",
+            "N",
+        ),
     ] = 0.5
 
-    model: Annotated[str, _about("The classifier to train.")] = "knn"
+    model: Annotated[str, Option(Group.MODEL, "The classifier to train.")] = "knn"
     model_from: Annotated[
         str | None,
-        _about(
+        Option(
+            Group.MODEL,
             "Instead of --train: a job, .npz, .keras, .onnx, SavedModel or python:MODULE:NAME.",
             "MODEL",
         ),
     ] = None
     encoder: Annotated[
-        str | None, _about("A model, in those forms, whose outputs become the features.", "MODEL")
+        str | None,
+        Option(
+            Group.ENCODER, "A model, in those forms, whose outputs become the features.", "MODEL"
+        ),
     ] = None
     input_scale: Annotated[
-        Number | None, _about("Multiply what a model or encoder gets by this, such as 1/255.", "X")
+        Number | None,
+        Option(
+            Group.MODEL_INPUT, "Multiply what a model or encoder gets by this, such as 1/255.", "X"
+        ),
     ] = None
     input_mean: Annotated[
-        tuple[Number, ...], _about("Then subtract this, or one value for each channel.", "X")
+        tuple[Number, ...],
+        Option(Group.MODEL_INPUT, "Then subtract this, or one value for each channel.", "X"),
     ] = ()
-    input_std: Annotated[tuple[Positive, ...], _about("Then divide by this, likewise.", "X")] = ()
+    input_std: Annotated[
+        tuple[Positive, ...], Option(Group.MODEL_INPUT, "Then divide by this, likewise.", "X")
+    ] = ()
     model_output: Annotated[
-        str | None, _about("The output to use, if a model has several.", "NAME")
+        str | None, Option(Group.MODEL_INPUT, "The output to use, if a model has several.", "NAME")
     ] = None
     model_scores: Annotated[
         Literal["logits", "probabilities", "confidence"] | None,
-        _about("What the scores are. confidence is for evaluate. [default: as they show]"),
+        Option(
+            Group.KIND_OF_SCORES,
+            "What the scores are. confidence is for evaluate. [default: as they show]",
+        ),
     ] = None
     classes: Annotated[
-        tuple[str, ...], _about("The names of a model's outputs, or a file of them.", "NAMES")
+        tuple[str, ...],
+        Option(Group.CLASSES, "The names of a model's outputs, or a file of them.", "NAMES"),
     ] = ()
     prediction: Annotated[
-        str | None, _about("The column of predictions that already exist.", "COLUMN")
+        str | None, Option(Group.GIVEN, "The column of predictions that already exist.", "COLUMN")
     ] = None
     scores: Annotated[
-        tuple[str, ...], _about("The columns of their scores, one for each class.", "COLUMNS")
+        tuple[str, ...],
+        Option(Group.GIVEN, "The columns of their scores, one for each class.", "COLUMNS"),
     ] = ()
     scale: Annotated[
         Scaling | tuple[Scaling, ...] | None,
-        _about("none, range or standard. [default: none for knn, range for softmax]", "NAME"),
+        Option(
+            Group.SCALING,
+            "none, range or standard. [default: none for knn, range for softmax]",
+            "NAME",
+        ),
     ] = None
     k: Annotated[
         tuple[Annotated[int, Meta(ge=1, le=MOST_K)], ...],
-        _about("Neighbours that vote. A comma list makes a sweep.", "N"),
+        Option(Group.SEARCH, "Neighbours that vote. A comma list makes a sweep.", "N"),
     ] = (5,)
     weights: Annotated[
         tuple[Weighting, ...],
-        _about("uniform, distance or temperature. A comma list makes a sweep.", "NAME"),
+        Option(Group.VOTE, "uniform, distance or temperature. A comma list makes a sweep.", "NAME"),
     ] = ("uniform",)
-    temperature: Annotated[Positive, _about("T for temperature weights.", "T")] = 0.07
-    metric: Annotated[Metric | tuple[Metric, ...], _about("l2, l1 or cosine.", "NAME")] = "l2"
-    ties: Annotated[Literal["smallest", "nearest"], _about("Who wins a tied vote.")] = "smallest"
+    temperature: Annotated[
+        Positive, Option(Group.TEMPERATURE, "T for temperature weights.", "T")
+    ] = 0.07
+    metric: Annotated[
+        Metric | tuple[Metric, ...], Option(Group.SEARCH, "l2, l1 or cosine.", "NAME")
+    ] = "l2"
+    ties: Annotated[Literal["smallest", "nearest"], Option(Group.VOTE, "Who wins a tied vote.")] = (
+        "smallest"
+    )
     engine: Annotated[
-        Literal["auto", "numba", "tensorflow"], _about("What screens for neighbours.")
+        Literal["auto", "numba", "tensorflow"], Option(Group.ENGINE, "What screens for neighbours.")
     ] = "auto"
-    solver: Annotated[Literal["lbfgs", "sgd"], _about("How softmax is trained.")] = "lbfgs"
+    solver: Annotated[Literal["lbfgs", "sgd"], Option(Group.SOLVER, "How softmax is trained.")] = (
+        "lbfgs"
+    )
     c: Annotated[
-        tuple[Positive, ...], _about("lbfgs: inverse penalty. From a list, the best.", "C")
+        tuple[Positive, ...],
+        Option(Group.LBFGS, "lbfgs: inverse penalty. From a list, the best.", "C"),
     ] = (1.0,)
-    epochs: Annotated[Count, _about("sgd: the most passes.", "N")] = 15
-    batch_size: Annotated[Count, _about("sgd: rows for each update.", "N")] = 100
-    learning_rate: Annotated[Positive, _about("sgd: the step size.", "RATE")] = 0.5
+    epochs: Annotated[Count, Option(Group.SGD, "sgd: the most passes.", "N")] = 15
+    batch_size: Annotated[Count, Option(Group.SGD, "sgd: rows for each update.", "N")] = 100
+    learning_rate: Annotated[Positive, Option(Group.SGD, "sgd: the step size.", "RATE")] = 0.5
     tolerance: Annotated[
         Annotated[float, Meta(ge=0, lt=1e300)],
-        _about("sgd: stop once the loss moves by less.", "LOSS"),
+        Option(Group.SGD, "sgd: stop once the loss moves by less.", "LOSS"),
     ] = 1e-4
 
     folds: Annotated[
         Annotated[int, Meta(ge=2, le=100)] | Literal["loo"] | None,
-        _about("2 to 100, or loo: predict each training row from the other folds.", "N|loo"),
+        Option(
+            Group.TRAINING,
+            "2 to 100, or loo: predict each training row from the other folds.",
+            "N|loo",
+        ),
     ] = None
     group: Annotated[
         str | None,
-        _about("Hold out rows with one value of this column together, or none.", "COLUMN"),
+        Option(
+            Group.GROUPING,
+            "Hold out rows with one value of this column together, or none.",
+            "COLUMN",
+        ),
     ] = None
     tune: Annotated[
-        bool, _about("Choose among the listed k, weights, metrics and scalings, by folds.")
+        bool,
+        Option(
+            Group.TRAINING, "Choose among the listed k, weights, metrics and scalings, by folds."
+        ),
     ] = False
     train_per_class: Annotated[
-        Count | None, _about("Train on a sample of this size from each class.", "N")
+        Count | None, Option(Group.TRAINING, "Train on a sample of this size from each class.", "N")
     ] = None
-    train_rows: Annotated[Count | None, _about("Train on a sample of this size.", "N")] = None
-    test_rows: Annotated[Count | None, _about("Score a sample of this size.", "N")] = None
+    train_rows: Annotated[
+        Count | None, Option(Group.TRAINING, "Train on a sample of this size.", "N")
+    ] = None
+    test_rows: Annotated[
+        Count | None, Option(Group.RUNNING, "Score a sample of this size.", "N")
+    ] = None
     class_weight: Annotated[
-        Literal["balanced"] | None, _about("Make each class count alike, in votes and in the loss.")
+        Literal["balanced"] | None,
+        Option(Group.WEIGHTING, "Make each class count alike, in votes and in the loss."),
     ] = None
-    validation_rows: Annotated[Natural, _about("Training rows to hold out.", "N")] = 0
-    seed: Annotated[Natural, _about("Seeds the samples and sgd.", "N")] = 0
+    validation_rows: Annotated[
+        Natural, Option(Group.TRAINING, "Training rows to hold out.", "N")
+    ] = 0
+    seed: Annotated[Natural, Option(Group.RUNNING, "Seeds the samples and sgd.", "N")] = 0
     shard_rows: Annotated[
         Annotated[int, Meta(ge=1, le=10**7)] | None,
-        _about("Rows for each shard. [default: from the data]", "N"),
+        Option(Group.RUNNING, "Rows for each shard. [default: from the data]", "N"),
     ] = None
-    in_place: Annotated[bool, _about("Copy nothing: workers read the test set where it is.")] = (
-        False
-    )
+    in_place: Annotated[
+        bool, Option(Group.RUNNING, "Copy nothing: workers read the test set where it is.")
+    ] = False
     name: Annotated[
         Annotated[str, Meta(min_length=1, max_length=200)] | None,
-        _about("A name that stands for this job wherever an id does.", "TEXT"),
+        Option(Group.OUTPUT, "A name that stands for this job wherever an id does.", "TEXT"),
     ] = None
     tag: Annotated[
         tuple[Annotated[str, Meta(pattern="^[^=]+=", max_length=1000)], ...],
-        _about("A tag to show and to filter by. Repeatable.", "KEY=VALUE"),
+        Option(Group.OUTPUT, "A tag to show and to filter by. Repeatable.", "KEY=VALUE"),
     ] = ()
 
-    probabilities: Annotated[bool, _about("Output each class's probability.")] = False
-    neighbours: Annotated[bool, _about("Output neighbour rows and distances.")] = False
-    top_n: Annotated[tuple[Count, ...], _about("The n of top-n accuracy.", "N")] = (1, 2, 3, 5)
+    probabilities: Annotated[bool, Option(Group.SCORED, "Output each class's probability.")] = False
+    neighbours: Annotated[
+        bool, Option(Group.NEIGHBOUR_OUTPUT, "Output neighbour rows and distances.")
+    ] = False
+    top_n: Annotated[tuple[Count, ...], Option(Group.SCORED, "The n of top-n accuracy.", "N")] = (
+        1,
+        2,
+        3,
+        5,
+    )
     slice: Annotated[
-        tuple[str, ...], _about("Report accuracy for each value of these columns.", "COLUMNS")
+        tuple[str, ...],
+        Option(Group.LABELS, "Report accuracy for each value of these columns.", "COLUMNS"),
     ] = ()
     positive: Annotated[
-        str | None, _about("Of two classes, the one that curves and precision are for.", "CLASS")
+        str | None,
+        Option(Group.GATES, "Of two classes, the one that curves and precision are for.", "CLASS"),
     ] = None
     min_accuracy: Annotated[
-        Fraction | None, _about("Gate: exit 3 under this accuracy, such as 0.95.", "FRACTION")
+        Fraction | None,
+        Option(Group.GATES, "Gate: exit 3 under this accuracy, such as 0.95.", "FRACTION"),
     ] = None
     require: Annotated[
         tuple[str, ...],
-        _about("Gate: exit 3 unless, say, 'recall:CLASS>=0.9'. Repeatable.", "MEASURE>=X"),
+        Option(
+            Group.GATES, "Gate: exit 3 unless, say, 'recall:CLASS>=0.9'. Repeatable.", "MEASURE>=X"
+        ),
     ] = ()
     baseline: Annotated[
-        str | None, _about("Gate: exit 3 on a significant drop from this job.", "JOB")
+        str | None, Option(Group.GATES, "Gate: exit 3 on a significant drop from this job.", "JOB")
     ] = None
-    max_drop: Annotated[Fraction, _about("The drop that --baseline tolerates.", "FRACTION")] = 0.0
+    max_drop: Annotated[
+        Fraction, Option(Group.GATES, "The drop that --baseline tolerates.", "FRACTION")
+    ] = 0.0
     max_drift: Annotated[
-        Fraction | None, _about("Gate, needing no labels: the drift from --baseline to allow.", "X")
+        Fraction | None,
+        Option(Group.GATES, "Gate, needing no labels: the drift from --baseline to allow.", "X"),
     ] = None
 
     @property
@@ -218,9 +370,14 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return self.scalings[0]
 
     @property
-    def variants(self) -> list[tuple[int, str]]:
-        """Each (k, weights), the main one first."""
-        return list(dict.fromkeys((k, weights) for weights in self.weights for k in self.k))
+    def needs_directions(self) -> bool:
+        """Whether a row of zeros cannot be trained on."""
+        return "cosine" in self.metrics and "none" in self.scalings
+
+    def listed(self, name: str) -> tuple[Any, ...]:
+        """The values of an option that may hold one or several."""
+        value = getattr(self, name)
+        return value if isinstance(value, tuple) else (value,)
 
     @property
     def tags(self) -> dict[str, str]:
@@ -251,6 +408,15 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return (self.test, self.test_labels) if self.test else (self.train, self.train_labels)
 
 
+FIELDS = {field.name: field for field in msgspec.structs.fields(JobSpec)}
+OPTIONS: dict[str, Option] = {name: field.type.__metadata__[-1] for name, field in FIELDS.items()}
+
+
+def options_in(groups: Container[Group]) -> list[str]:
+    """Those of these groups, and those that are for every job."""
+    return [name for name, (group, *_) in OPTIONS.items() if group in groups or not group.purpose]
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -264,8 +430,8 @@ def check_spec(spec: JobSpec) -> None:
         )
     if spec.test_labels and spec.has_no_test_set:
         raise InputError("--test-labels needs --test. The training set's go in --train-labels.")
-    for name in ("k", "weights", "c", "top_n", "metrics", "scalings"):
-        if not 0 < len(getattr(spec, name)) <= 256:
+    for name in ("k", "weights", "c", "top_n", "metric", "scale"):
+        if not 0 < len(spec.listed(name)) <= 256:
             raise InputError(f"{flag(name)} needs from 1 to 256 values.")
     if not spec.tune and len(spec.metrics) * len(spec.scalings) > 1:
         raise InputError("Several values of --metric or --scale need --tune to choose among them.")
@@ -279,4 +445,4 @@ def check_spec(spec: JobSpec) -> None:
     try:
         codecs.lookup(spec.encoding or "utf-8")
     except LookupError:
-        raise InputError(f"--encoding {spec.encoding} is unknown. Try utf-8 or cp1252.") from None
+        raise InputError(f"`--encoding {spec.encoding}` is unknown. Try utf-8 or cp1252.") from None

@@ -2,21 +2,40 @@
 
 import time
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 from shardscore.errors import DamagedFileError, NewerFormatError
 from shardscore.jobs.job import Job
-from shardscore.jobs.plan import Outcome
+from shardscore.jobs.plan import UNFINISHED, Outcome, State
+
+
+class Status(TypedDict):
+    job_id: str
+    state: State
+    shards: dict[str, int]
+    """`done` and `total`."""
+    error: str | None
+    traceback: str | None
+    name: str | None
+    tags: dict[str, str]
+    model: str | None
+    rows: int | None
+    accuracy: float | None
+    gate_passed: bool | None
+    submitted: str
+    seconds_left: NotRequired[float | None]
+    note: NotRequired[str | None]
+    """Why it cannot advance. Only the status of a single job has these two."""
 
 
 def submitted_at(job_id: str) -> datetime:
     return datetime.strptime(job_id[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC)
 
 
-def status_of(job: Job) -> dict[str, Any]:
+def status_of(job: Job) -> Status:
     status: dict[str, Any] = {
         "job_id": job.id,
-        "state": "running" if job.store.exists(job.path("started")) else "queued",
+        "state": State.RUNNING if job.store.exists(job.path("started")) else State.QUEUED,
         "shards": {"total": 0, "done": 0},
         "error": None,
         "traceback": None,
@@ -32,13 +51,13 @@ def status_of(job: Job) -> dict[str, Any]:
         status |= _ending(job.outcome())
         if job.is_submitted():  # A schedule's job has no plan while its submit is being retried.
             status |= _plan_and_progress(job, status["state"])
-        if status["state"] in ("queued", "running"):
+        if status["state"] in UNFINISHED:
             status |= _ending(job.outcome_or_dead_owner())
     except DamagedFileError as error:
-        status |= {"state": "failed", "error": str(error)}
+        status |= {"state": State.FAILED, "error": str(error)}
     except NewerFormatError as error:
         status["error"] = str(error)
-    return status
+    return cast(Status, status)
 
 
 def _ending(outcome: Outcome | None) -> dict[str, Any]:
@@ -46,13 +65,13 @@ def _ending(outcome: Outcome | None) -> dict[str, Any]:
     return {name: getattr(outcome, name) for name in names}
 
 
-def _plan_and_progress(job: Job, state: str) -> dict[str, Any]:
+def _plan_and_progress(job: Job, state: State) -> dict[str, Any]:
     spec = job.plan.setup.spec
     input_summary = job.input_summary()
     total = job.shard_count()
-    done = total if state == "succeeded" else len(job.done_shards())
+    done = total if state == State.SUCCEEDED else len(job.done_shards())
     return {
-        "state": "running" if state == "queued" and done else state,
+        "state": State.RUNNING if state == State.QUEUED and done else state,
         "shards": {"total": max(total, done), "done": done},
         "name": spec.name,
         "tags": spec.tags,

@@ -1,5 +1,6 @@
 """Loading the training data that a job has stored."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -7,7 +8,8 @@ import pyarrow as pa
 
 from shardscore.array_type import Array
 from shardscore.jobs.job import Job
-from shardscore.jobs.plan import Model, Rows
+from shardscore.jobs.plan import KeyedRows, Model, Rows
+from shardscore.jobs.spec import JobSpec
 from shardscore.storage.arrays import map_array
 from shardscore.storage.columns import single_chunk, to_arrow
 from shardscore.storage.shards import read_table
@@ -23,8 +25,39 @@ def load_folds(job: Job, model: Model) -> tuple[Array, Array]:
     assert model.folds
     assert model.training
     folds = map_array(job.store, model.folds)
-    positions = model.training.positions
-    return folds, folds[map_array(job.store, positions)] if positions else folds
+    return folds, folds[row_numbers(job, model.training)]
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """What a kind fits or loads one model for: all the stored rows, or all but one fold's."""
+
+    job: Job
+    spec: JobSpec
+    model: Model
+    fold: int | None = None
+
+    @property
+    def stored(self) -> Rows:
+        assert self.model.training
+        return self.model.training
+
+    @property
+    def fitted(self) -> str:
+        """The file that `fit` makes of it."""
+        return self.model.fitted[self.fold or 0]
+
+    def places(self) -> Array | None:
+        """Its rows among the stored ones, or None for all."""
+        if self.fold is None:
+            return None
+        return np.flatnonzero(load_folds(self.job, self.model)[1] != self.fold)
+
+    def rows(self) -> tuple[Array, Array]:
+        """Its features and class indexes."""
+        features, labels = load_rows(self.job, self.stored)
+        places = self.places()
+        return (features, labels) if places is None else (features[places], labels[places])
 
 
 class TrainingRows:
@@ -66,6 +99,8 @@ class TrainingRows:
         return {name: single_chunk(taken[name]) for name in taken.column_names}
 
 
-def row_numbers(job: Job, rows: Rows) -> Array:
+def row_numbers(job: Job, rows: Rows | KeyedRows) -> Array:
     """The rows' positions in the training input."""
-    return map_array(job.store, rows.positions) if rows.positions else np.arange(rows.count)
+    return (
+        map_array(job.store, rows.positions) if rows.positions else np.arange(rows.labels.shape[0])
+    )

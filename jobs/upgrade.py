@@ -3,49 +3,59 @@
 No other module knows that there were such formats.
 """
 
+import math
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from shardscore.errors import DamagedFileError
 from shardscore.storage.records import read_record
+from shardscore.storage.schema import Layout
 from shardscore.storage.store import Store
-
-if TYPE_CHECKING:
-    from shardscore.jobs.job import Job
 
 Fields = dict[str, Any]
 
 
 def plan(fields: Fields) -> Fields:
     fields = fields if "setup" in fields else _plan_of_format_1(fields)
+    spec = fields["setup"]["spec"]
+    layout = fields["test_layout"]
     if request := fields.get("test_request"):
-        request["layout_to_match"] = request.pop("like")
-    return fields | {"setup": setup(fields["setup"])}
+        # The column of `--group` came as one more slice.
+        request |= {"layout_to_match": request.pop("like"), "slices": layout["slices"]}
+        request["group"] = spec["group"] if request["role"] == "train" else None
+        layout["resizes"] = request["image_size"] is not None
+    if spec.get("tune"):
+        lists = spec["scale"], spec["metric"], spec["c"]
+        fields["trials"] = math.prod(len(one) if isinstance(one, list) else 1 for one in lists)
+    return fields | {"setup": setup(fields["setup"], fields.get("shards_to_encode", 0))}
 
 
-def setup(fields: Fields) -> Fields:
-    """How a model's or a file's scores are read stood among the model's details."""
+def setup(fields: Fields, shards_to_encode: int = 0) -> Fields:
+    """A model's `details` held all that had to do with a user's model, or with given scores."""
     model = fields["model"]
     kind = fields["spec"]["model"]
     details = model.get("details", {})
+    model["own"] = details.get("own_model")
+    if folder := details.get("training_shards"):
+        model["unencoded"] = {"folder": folder, "shards": shards_to_encode}
+        for name in ("training", "validation"):
+            rows = model.pop(name)
+            model["unencoded"][name] = rows and rows | {"keys": rows["features"]}
     if "class_names" in details:
-        hints = {"classes": details["class_names"], "labels": {"type": "int64", "values": []}}
-        model = model | {"details": details | {"hints": hints}}
+        labels = {"type": "int64", "values": []}
+        model["hints"] = {"classes": details["class_names"], "labels": labels}
     elif kind in ("own", "given"):
         scale = details.get("scores", "none")
         if kind == "own":
-            scale = (
-                "probabilities" if details["own_model"]["trial"]["are_probabilities"] else "logits"
-            )
-        places = details.get("output_of_class", [])
+            scale = "probabilities" if model["own"]["trial"]["are_probabilities"] else "logits"
         evidence = "--classes" if fields["spec"]["classes"] else "an earlier release"
-        model = model | {
-            "reading": {"scale": scale, "output_of_class": places, "evidence": evidence}
-        }
-    return fields | {"model": model}
+        places = details.get("output_of_class", [])
+        model["reading"] = {"scale": scale, "output_of_class": places, "evidence": evidence}
+    return fields
 
 
 def _plan_of_format_1(manifest: Fields) -> Fields:
@@ -68,12 +78,12 @@ def _plan_of_format_1(manifest: Fields) -> Fields:
     }
 
 
-def outcome(job: "Job", fields: Fields) -> Fields:
+def outcome(store: Store, report_path: str, fields: Fields) -> Fields:
     """In format 1, the headline figures stood only in the report."""
     if "accuracy" in fields:
         return fields
     with suppress(FileNotFoundError, msgspec.DecodeError):
-        report = msgspec.json.decode(job.store.read(job.path("report.json")))
+        report = msgspec.json.decode(store.read(report_path))
         gate = report["gate"]
         return fields | {"accuracy": report["accuracy"], "gate_passed": gate and gate["passed"]}
     return fields
@@ -84,30 +94,39 @@ def pin_name(name: str) -> str:
     return name if "+" in name else name.replace(".", "+", 1)
 
 
-def shard_about(job: "Job", about: Fields) -> Fields:
-    """Labels were coded for the whole test set, so the manifest's serve every shard."""
-    return about if "notes" in about else about | {"notes": _notes(job)}
+def shard_about(store: Store, manifest_path: str, about: Fields) -> Fields:
+    """In format 1, labels were coded for the whole test set, so the manifest's serve each shard."""
+    return about if "notes" in about else about | {"notes": _notes(_test_set(store, manifest_path))}
 
 
-def summary(job: "Job", index: int, fields: Fields) -> Fields:
-    """A result said nothing of its shard's rows, which were always stored and still are."""
+def shard_rows(features: Any, table: Any, layout: Layout) -> tuple[Any, Any]:
+    """In format 2, a given prediction came before the scores, as one more feature."""
+    from shardscore.storage.columns import to_arrow
+
+    if features.dtype == object or features.shape[1] == layout.width:
+        return features, table
+    answers = to_arrow(features[:, 0].astype("int32"))
+    return features[:, 1:].copy(), table.append_column(
+        "answer", answers
+    ) if layout.predictions else table
+
+
+def summary(
+    store: Store, manifest_path: str, fields: Fields, describe_rows: Callable[[list[int]], Any]
+) -> Fields:
+    """In format 1, a result said nothing of its shard's rows, which were always stored."""
     if "notes" in fields:
         return fields
-    from shardscore.jobs.score import describe_rows
-    from shardscore.jobs.shard import read_shard
-
-    test = _test_set(job.store, job.manifest_path)
-    fields = fields | {"notes": _notes(job), "truth": test["truth"], "unseen": test["unseen"]}
+    test = _test_set(store, manifest_path)
+    fields = fields | {"notes": _notes(test), "truth": test["truth"], "unseen": test["unseen"]}
     with suppress(DamagedFileError):
-        mistakes = [mistake["row"] for mistake in fields["counts"]["mistakes"]]
-        described = describe_rows(job, index, read_shard(job, index), mistakes)
+        described = describe_rows([mistake["row"] for mistake in fields["counts"]["mistakes"]])
         return fields | {"rows": msgspec.to_builtins(described)}
     # Without its shard, it can pair only with a job of its own time that had the same rows.
     return fields | {"rows": {"features_hash": int(test["hash"][:16], 16), "labels_hash": 0}}
 
 
-def _notes(job: "Job") -> Fields:
-    test = _test_set(job.store, job.manifest_path)
+def _notes(test: Fields) -> Fields:
     return {"labels": test["labels"], "untyped_labels": False, "id_schema": test["id_schema"]}
 
 

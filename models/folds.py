@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shardscore.array_type import Array
-from shardscore.models.prediction import Logits, Prediction, Predictor, Votes
+from shardscore.models.prediction import About, Logits, Prediction, Predictor, Votes
 
 
 def sample(total: int, size: int, seed: int) -> Array:
@@ -92,14 +92,14 @@ class OutOfFold:
     one_for_all: bool = False
     """Whether the predictor itself leaves out each row's fold, so that fold 0's serves all."""
 
-    def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        folds = self.fold_of_row[row_numbers]
+    def predict(self, features: Array, about: About) -> Prediction:
+        folds = self.fold_of_row[about["row"]]
         if self.one_for_all or len(folds) == 0:
-            prediction = self.predictor_for(0).predict(features, row_numbers)
+            prediction = self.predictor_for(0).predict(features, about)
         else:
             members = {int(fold): np.flatnonzero(folds == fold) for fold in np.unique(folds)}
             parts = [
-                self.predictor_for(fold).predict(features[rows], row_numbers[rows])
+                self.predictor_for(fold).predict(features[rows], {"row": about["row"][rows]})
                 for fold, rows in members.items()
             ]
             prediction = _merged(parts, list(members.values()))

@@ -50,7 +50,7 @@ class Logits:
 @dataclass(frozen=True)
 class Prediction:
     scores: Votes | Logits | None
-    """None from a predictor that does not classify, such as an encoder."""
+    """None from a predictor that does not classify, such as a search."""
     columns: dict[str, Array] = field(default_factory=dict)
     """Anything else to keep, with an entry for each row. Some names have a meaning:
 
@@ -58,12 +58,16 @@ class Prediction:
     - `neighbours`, `distances`: places in the training set, nearest first, and how far they are.
     - `repeat`: whether a training row equals this one.
     - `fingerprint`: the row's fingerprint, if the predictor had to compute it anyway.
-    - `features`: an encoder's output.
+    - `nearest_distance`: how far the nearest training row is.
     """
     rejected: dict[int, str] = field(default_factory=dict)
     """Why some rows cannot be scored, by place in the batch. Their other entries are ignored."""
 
 
+About = dict[str, Array]
+"""Of each row: `row`, its position in the input, and any `answer`, a class predicted elsewhere."""
+
+
 class Predictor(Protocol):
-    def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        """Score a (rows, width) batch. `row_numbers` are the rows' positions in the input."""
+    def predict(self, features: Array, about: About) -> Prediction:
+        """Score a (rows, width) batch."""

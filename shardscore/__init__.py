@@ -2,7 +2,6 @@
 
 from shardscore import schedule
 from shardscore.api import (
-    JobHandle,
     compare,
     evaluate,
     export_features,
@@ -24,7 +23,7 @@ from shardscore.errors import (
     ShardscoreError,
     StoreError,
 )
-from shardscore.handle import Result
+from shardscore.handle import JobHandle, Result
 from shardscore.keywords import JobOptions
 from shardscore.storage.store import StoreUnavailableError
 from shardscore.version import VERSION as __version__

@@ -19,7 +19,7 @@ from shardscore.jobs.holds import lasting_holds
 from shardscore.jobs.job import REPORT, Job, Progress, job_ids
 from shardscore.jobs.options import merge_job_file, python_modules
 from shardscore.jobs.reports.destination import check_out
-from shardscore.jobs.status import status_of
+from shardscore.jobs.status import Status, status_of
 from shardscore.keywords import Data, JobOptions
 from shardscore.storage import open_store
 from shardscore.storage.store import Location
@@ -117,7 +117,7 @@ def get_job(job_id: Any, *, store: Location = None, broker: str | None = None) -
 
 
 @naming_keywords
-def list_jobs(*, store: Location = None) -> list[dict[str, Any]]:
+def list_jobs(*, store: Location = None) -> list[Status]:
     """Each job's status, oldest first."""
     opened = open_store(store)
     jobs = (Job(opened, name) for name in job_ids(opened))

@@ -1,14 +1,29 @@
 """The errors that shardscore raises on purpose. Each message names the cause and the remedy."""
 
+import re
 from typing import Any
 
 
 class ShardscoreError(Exception):
-    """The root of every error below."""
+    """The root of every error below.
+
+    Its message names options as flags. One that comes with a value stands in backticks, as in
+    "Pass `--id order`", so that it can be spelled for the command line or for Python.
+    """
 
     exit_code = 1
-    with_flags = ""
-    """The message as the command line shows it, if it has been reworded for a Python caller."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        """As it was written, whatever it is reworded to."""
+
+    def __str__(self) -> str:
+        return as_flags(self.args[0])
+
+
+def as_flags(message: str) -> str:
+    return re.sub(r"`(--[^`]*)`", r"\1", message)
 
 
 class InputError(ShardscoreError):

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from shardscore.errors import (
     DamagedFileError,
@@ -16,12 +16,12 @@ from shardscore.errors import (
 )
 from shardscore.jobs.holds import holding
 from shardscore.jobs.job import NEIGHBOURS, PREDICTIONS, REJECTED, Job, Progress
-from shardscore.jobs.kinds import kind_of
-from shardscore.jobs.plan import Outcome
+from shardscore.jobs.kinds import main_output
+from shardscore.jobs.plan import UNFINISHED, Outcome, State
 from shardscore.jobs.reports.destination import check_out
 from shardscore.jobs.reports.schema import Report, report_of
 from shardscore.jobs.reports.summary import Summary, summarise
-from shardscore.jobs.status import seconds_left, status_of
+from shardscore.jobs.status import Status, seconds_left, status_of
 from shardscore.storage.store import Location, Store
 from shardscore.wording import naming_keywords
 
@@ -81,7 +81,7 @@ class Result:
     def _table(self, name: str) -> "pa.Table":
         import pyarrow.parquet as pq
 
-        if name not in (main := kind_of(self._job.spec).output, REJECTED):
+        if name not in (main := main_output(self._job.spec), REJECTED):
             raise InputError(f"Job {self.job_id} has no {name}. Use `.{Path(main).stem}`.")
         with pq.ParquetFile(self._job.output(name)) as file:
             return file.read()
@@ -156,15 +156,16 @@ class JobHandle:
         return self._job
 
     @naming_keywords
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Status:
         """What `shardscore status --json` prints: `state`, `shards`, `error` and so on."""
-        status = status_of(self._refreshed()) | {"seconds_left": None, "note": None}
-        if status["state"] in ("queued", "running"):
+        status = status_of(self._refreshed())
+        status["seconds_left"] = status["note"] = None
+        if status["state"] in UNFINISHED:
             status["seconds_left"] = seconds_left(self._job)
             if self._job.is_active():
-                from shardscore.workers.cluster.client import cluster_view
+                from shardscore.workers.cluster.client import add_cluster_view
 
-                status |= cluster_view(self._broker, self._job)
+                add_cluster_view(status, self._broker, self._job)
         return status
 
     @naming_keywords
@@ -197,7 +198,7 @@ class JobHandle:
         if self._job.has_ended():
             return False
         self._job.store.mark_current_format()
-        return self._job.finish(Outcome("cancelled"))
+        return self._job.finish(Outcome(State.CANCELLED))
 
     @naming_keywords
     def resume(

@@ -13,33 +13,28 @@ Out = TypeVar("Out")
 
 _KEYWORDS = {*JobSpec.__struct_fields__, "store", "broker", "workers", "device", "out", "csv"}
 _KEYWORDS |= {"tensorboard", "allow_python", "job_file", "cron", "timezone", "notify_env", "keep"}
-_PROSE = (
-    "a an and are as at but by can cannot does for from gives has if in is it keeps lacks leaves "
-    "makes must names need needs of on or predicts says so takes that the to tolerates with would"
-)
-"""The words that, after a flag, go on with the sentence and are not its value."""
-_FLAG = re.compile(
-    r"`[^`]*`"  # A whole command stays as it is.
-    r"|(?<![\w-])--(?P<flag>[a-z][a-z-]*)"
-    rf"(?: (?!(?:{'|'.join(_PROSE.split())})\b)"
-    r"""(?P<value>'[^']*'|"[^"]*"|[.,](?=\s|$)|-?[\w/~](?:\S*[\w/])?))?"""
+
+
+_OPTION = re.compile(
+    r"`--(?P<name>[a-z-]+) (?P<value>[^`]*)`"
+    r"|`[^`]*`"  # A whole command stays as it is.
+    r"|(?<![\w-])--(?P<bare>[a-z][a-z-]*)"
 )
 
 
-def with_keywords(message: str) -> str:
-    """`Pass --ignore ticket.` becomes `Pass ignore='ticket'.`"""
+def as_keywords(message: str) -> str:
+    """Spell a message's options as a Python caller gives them."""
 
     def keyword(match: re.Match[str]) -> str:
-        name = (match["flag"] or "").replace("-", "_")
-        value = match["value"]
+        name = (match["name"] or match["bare"] or "").replace("-", "_")
         if name not in _KEYWORDS:
             return match[0]
-        if value is None:
+        if (value := match["value"]) is None:
             return f"`{name}`"
         is_literal = re.fullmatch(r"""-?\d[\d.]*|['"].*""", value)
         return f"{name}={value if is_literal else repr(value)}"
 
-    return _FLAG.sub(keyword, message)
+    return _OPTION.sub(keyword, message)
 
 
 def naming_keywords(function: Callable[Arguments, Out]) -> Callable[Arguments, Out]:
@@ -50,8 +45,7 @@ def naming_keywords(function: Callable[Arguments, Out]) -> Callable[Arguments, O
         try:
             return function(*arguments, **keywords)
         except ShardscoreError as error:
-            error.with_flags = error.with_flags or str(error)
-            error.args = (with_keywords(error.with_flags),)
+            error.args = (as_keywords(error.message),)
             raise
 
     return call

@@ -109,9 +109,11 @@ class Spool:
         self._held: list[NDArray[Any]] = []
         self._spilled: list[tuple[np.dtype[Any], tuple[int, ...]]] = []
         self._file: IO[bytes] | None = None
+        self.width = 0
         self.dtype: np.dtype[Any] = np.dtype(np.bool_)
 
     def add(self, batch: NDArray[Any]) -> None:
+        self.width = batch.shape[1]
         self.dtype = np.promote_types(self.dtype, batch.dtype)
         self._room -= batch.nbytes
         if self._room >= 0:

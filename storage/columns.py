@@ -43,10 +43,14 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, null: float = 0) -> NDArray[Any
 
 def texts(values: Sequence[str | None]) -> pa.Array:
     encoded = [(value or "").encode(errors="replace") for value in values]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     present = np.packbits(np.array([v is not None for v in values], np.bool_), bitorder="little")
-    buffers = [pa.py_buffer(part) for part in (present, offsets, b"".join(encoded))]
-    return pa.Array.from_buffers(pa.string(), len(values), buffers)
+    return binaries(encoded, pa.string(), pa.py_buffer(present))
+
+
+def binaries(values: Sequence[bytes], kind: pa.DataType, present: Any = None) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
+    buffers = [present, pa.py_buffer(offsets), pa.py_buffer(b"".join(values))]
+    return pa.Array.from_buffers(kind, len(values), buffers)
 
 
 def label_text(label: Label) -> str:

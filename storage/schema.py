@@ -34,9 +34,14 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     """Columns that are named as ids, but are left out of the outputs. Batches hold them too."""
     join: Join | None = None
     slices: list[str] = []
+    group: str | None = None
     predictions: list[str] = []
     """The column that `--prediction` names, if any."""
     image_shape: list[int] | None = None
+    encoded: bool = False
+    """Whether the one feature is a picture's own bytes. Batches then hold (rows, 1) objects."""
+    resizes: bool = False
+    """Whether pictures of another size are brought to `image_shape`."""
     left_out: list[str] = []
     text: bool = False
     """Whether the one feature is a text. Batches then hold a (rows, 1) array of `str` objects."""
@@ -46,6 +51,12 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def width(self) -> int:
         return sum(width for _, width in self.features)
+
+    @property
+    def passed(self) -> list[str]:
+        """The columns that batches hold beside the features and labels, but for a join's."""
+        group = [self.group] if self.group else []
+        return [*self.ids, *self.unused_ids, *self.slices, *group, *self.predictions]
 
     def describe(self, feature: int) -> str:
         """Name a feature for a message."""

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from shardscore.storage.columns import single_chunk, texts
+from shardscore.storage.columns import binaries, single_chunk, texts
 from shardscore.storage.records import BLANK_CHECKSUM, SealedFile, read_sealed
 from shardscore.storage.store import Store
 
@@ -68,20 +68,25 @@ def read_table(store: Store, path: str) -> tuple[pa.Table, Any]:
 def write_shard(
     store: Store, path: str, features: NDArray[Any], columns: pa.Table, about: dict[str, Any]
 ) -> None:
-    """`features` are numbers, or one `str` for each row."""
+    """`features` are numbers, or one `str` or `bytes` for each row."""
     if features.dtype == object:
-        cells = texts([str(text) for text in features[:, 0]])
-    else:
+        values = features[:, 0].tolist()
+        cells = binaries(values, pa.binary()) if isinstance(values[0], bytes) else texts(values)
+        columns = columns.append_column(FEATURES, cells)
+    elif features.size:
         kind = pa.binary(features.shape[1] * features.itemsize)
-        buffer = pa.py_buffer(np.ascontiguousarray(features))
-        cells = pa.Array.from_buffers(kind, len(features), [None, buffer])
-    table = columns.append_column(FEATURES, cells)
-    write_table(store, path, table, about | {"dtype": features.dtype.name})
+        buffers = [None, pa.py_buffer(np.ascontiguousarray(features))]
+        columns = columns.append_column(
+            FEATURES, pa.Array.from_buffers(kind, len(features), buffers)
+        )
+    write_table(store, path, columns, about | {"dtype": features.dtype.name})
 
 
 def read_shard(store: Store, path: str) -> tuple[NDArray[Any], pa.Table, dict[str, Any]]:
     """A shard's features, its other columns, and what was written about it."""
     table, about = read_table(store, path)
+    if FEATURES not in table.column_names:
+        return np.empty((len(table), 0), np.uint8), table, about
     cells = single_chunk(table[FEATURES])
     if about["dtype"] == "object":
         features = np.array(cells.to_pylist(), object)

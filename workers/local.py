@@ -22,7 +22,7 @@ from shardscore.storage.store import Store
 from shardscore.workers.runner import Runner
 
 Finish = Callable[[Job, Feed | None], None]
-_MOST_ROUNDS = 12  # Each action once, with room to redo what turns out to be damaged.
+_MOST_ROUNDS = 14  # Each action once, with room to redo what turns out to be damaged.
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,17 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shardscore.errors import InputError
+from shardscore.jobs import fitting
 from shardscore.jobs.context import ModelCache, StepContext
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.kinds.base import LostFitError
-from shardscore.jobs.measures.table import check_gates
 from shardscore.jobs.plan import Action, Step
 from shardscore.jobs.reduce import reduce
-from shardscore.jobs.results import Worker
 from shardscore.jobs.score import score_shard
 from shardscore.jobs.shard import Shard, read_shard
+from shardscore.jobs.stages import encoding
 from shardscore.jobs.submit.in_place import read_in_place
 from shardscore.models.compute.resources import Resources
-from shardscore.storage.records import write_record
 
 
 class Done(NamedTuple):
@@ -41,27 +39,26 @@ class Runner:
         self.context = StepContext(resources, frozenset(allowed_python), models or ModelCache())
 
     def run(self, job: Job, step: Step, shard: Shard | None = None) -> Done:
-        """Store the step's product, which is safe to do twice.
+        """Store the step's output, which is safe to do twice.
 
         A caller that has a shard in hand passes it, and then it need not be in the store.
         """
-        kind = kind_of(job.plan.setup.spec)
         try:
             match step.action:
                 case Action.ENCODE:
-                    kind.encode(job, step.shard, self.context)
+                    encoding.encode_shard(job, step, self.context)
+                case Action.GATHER:
+                    encoding.gather(job, self.context)
+                case Action.TRIAL:
+                    fitting.run_trial(job, step, self.context)
                 case Action.PREPARE:
-                    setup = kind.prepare(job, job.plan.setup, self.context)
-                    check_gates(setup)
-                    write_record(job.store, job.output_path(step), setup)
+                    fitting.prepare(job, self.context)
                 case Action.FIT:
-                    kind.fit(job, step.shard, self.context)
+                    fitting.fit(job, job.setup, step.shard, self.context)
                 case Action.SCORE:
-                    predictor, engine, device = kind.load(job, self.context)
-                    worker = Worker(self._name, device, engine)
                     read = read_in_place if job.spec.in_place else read_shard
                     shard = shard or read(job, step.shard)
-                    counts = score_shard(job, step.shard, shard, predictor, self.resources, worker)
+                    counts = score_shard(job, step.shard, shard, self.context, self._name)
                     return Done(len(shard.table), sum(counts.reasons.values()))
                 case Action.REDUCE:
                     reduce(job)

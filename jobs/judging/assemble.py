@@ -11,17 +11,16 @@ import msgspec
 import numpy as np
 
 from shardscore.jobs.job import Job
-from shardscore.jobs.judging.findings import is_tested_on_training
+from shardscore.jobs.judging.findings import duplicates, fold_findings, is_tested_on_training
 from shardscore.jobs.judging.gates import judge
-from shardscore.jobs.judging.metrics import metrics
+from shardscore.jobs.judging.metrics import metrics, tally_of
 from shardscore.jobs.judging.renaming import renaming_doubt
-from shardscore.jobs.judging.strict import StrictMeasures
-from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds import kind_of, options_in_use
 from shardscore.jobs.measures.counts import Counts, Mistake
-from shardscore.jobs.measures.ranking import Ranking, add_scores
+from shardscore.jobs.measures.ranking import Ranking
 from shardscore.jobs.plan import InputSummary, TestFacts, ValueRange
 from shardscore.jobs.reports import schema
-from shardscore.jobs.results import Results, ShardResult, Worker
+from shardscore.jobs.results import Results, ShardResult, Worker, positive_scores, split_rejected
 from shardscore.jobs.samples import differ_in_scale, widest_range
 from shardscore.jobs.training_set import TrainingRows
 from shardscore.storage.schema import Layout
@@ -42,7 +41,7 @@ class Totals:
     def add(self, result: ShardResult, facts: TestFacts) -> None:
         summary = result.summary
         self.counts.add(summary.counts)
-        add_scores(self.ranking, result, facts)
+        _add_scores(self.ranking, result, facts)
         self.spans.setdefault(summary.worker, []).append((summary.started, summary.finished))
         self.value_ranges.append(summary.rows.value_range)
 
@@ -55,7 +54,8 @@ def assemble_report(results: Results, totals: Totals) -> schema.Report:
     spec = job.spec
     training = TrainingRows(job)
     rejected = sum(counts.reasons.values())
-    figures = metrics(results, counts, totals.ranking)
+    tally = tally_of(results, counts, totals.ranking)
+    figures = metrics(results, counts, tally)
     entries = {
         "job_id": job.id,
         "model": spec.model,
@@ -74,9 +74,13 @@ def assemble_report(results: Results, totals: Totals) -> schema.Report:
         **_provenance(results, input_summary),
         **_work(job, input_summary, totals),
     }
+    if spec.encoder and job.model.own:
+        entries["encoder"] = job.model.own.report()
+    if spec.holds_out_rows:
+        entries["duplicates"] = duplicates(job)
+        entries |= fold_findings(job) if spec.has_no_test_set else {}
     report = cast(schema.Report, entries | job.setup.findings | kind_of(spec).report(job))
-    measures = StrictMeasures(report, results, counts, totals.ranking)
-    report["gate"], report["drift"] = judge(report, results, measures)
+    report["gate"], report["drift"] = judge(report, results, tally)
     report["timings"] = _timings(job, input_summary, totals)  # Last, since gates take time too.
     return report
 
@@ -139,9 +143,10 @@ def _provenance(results: Results, input_summary: InputSummary) -> schema.Provena
         train["dropped_rows"] = model.dropped_rows
         train["labels_hash"] = model.training.labels.hash
     test = _data_set(input_summary.layout, input_summary.rows, results.facts.hash)
+    options = msgspec.to_builtins(job.spec)
     return {
         "inputs": {"train": train, "test": test},
-        "options": msgspec.to_builtins(job.spec) | {"scale": job.spec.scaling},
+        "options": {name: options[name] for name in ("model", *options_in_use(job.spec))},
         "version": job.plan.version,
         "submitted": datetime.fromtimestamp(job.plan.started, UTC).isoformat(timespec="seconds"),
     }
@@ -178,3 +183,15 @@ def _timings(job: Job, input_summary: InputSummary, totals: Totals) -> dict[str,
         "reduce_seconds": now - totals.started,
         "total_seconds": now - began,
     }
+
+
+def _add_scores(ranking: Ranking, result: ShardResult, facts: TestFacts) -> None:
+    """Rank a result's scored rows that have a label, with the positive ones marked."""
+    if facts.positive is None or not result.summary.counts.totals.get("labelled"):
+        return
+    scored = result._replace(table=split_rejected(result.table)[0])
+    if (scores := positive_scores(scored.table, facts)) is None:
+        return
+    if (truth := scored.true_classes()).min() < 0:
+        scores, truth = scores[truth >= 0], truth[truth >= 0]
+    ranking.add(scores, truth == facts.positive)

@@ -8,11 +8,11 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.labels import match_classes
 from shardscore.jobs.measures.ranking import Ranking
 from shardscore.jobs.reports.schema import Drift, Shift
 from shardscore.jobs.results import Results, prediction_column, split_rejected
+from shardscore.models.own.trial import outputs_agree
 from shardscore.storage.columns import to_numpy
 from shardscore.text import printable
 
@@ -64,7 +64,18 @@ def _measure_alike(before: Job, now: Job) -> bool:
 
     if space(before) != space(now):
         return False
-    return not now.spec.encoder or OwnRecord.of(before.model).is_like(OwnRecord.of(now.model))
+    ours, theirs = before.model.own, now.model.own
+    if not (ours and ours.trial and theirs and theirs.trial):
+        return True
+    if (ours.identity, ours.setup, ours.trial.version) != (
+        theirs.identity,
+        theirs.setup,
+        theirs.trial.version,
+    ):
+        return False
+    signatures = ours.trial.signature, theirs.trial.signature
+    comparable = ours.sample == theirs.sample and all(signatures) and not ours.trial.is_random
+    return not comparable or outputs_agree(*signatures)
 
 
 def _compare_predictions(baseline: Results, results: Results) -> _Difference:

@@ -151,8 +151,6 @@ def is_tested_on_training(job: Job, counts: Counts) -> bool:
     repeats = totals.get("repeat_labelled")  # None if the model does not look for them.
     if not (same_size if repeats is None else labelled - repeats <= held_out):
         return False
-    from shardscore.models.fingerprints import fingerprints
-
     stored = [load_rows(job, rows) for rows in (model.training, model.validation) if rows]
     prints = [fingerprints(features) for features, _ in stored]
     if same_size and "content" in totals:

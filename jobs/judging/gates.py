@@ -1,34 +1,39 @@
 """Quality gates. They count rejected rows as wrong, and fail when there is nothing to judge."""
 
+import dataclasses
+
+import numpy as np
+
+from shardscore.array_type import Array
 from shardscore.errors import DamagedFileError, InputError
 from shardscore.jobs.job import Job
 from shardscore.jobs.judging.compare import compare
 from shardscore.jobs.judging.drift import measure_drift
-from shardscore.jobs.judging.strict import StrictMeasures
-from shardscore.jobs.measures.table import Requirement, parse_requirement
+from shardscore.jobs.measures.table import MEASURES, Requirement, Tally, parse_requirement
 from shardscore.jobs.reports.schema import Check, Drift, Gate, Report
-from shardscore.jobs.results import Results
+from shardscore.jobs.results import Results, split_rejected
 from shardscore.text import DRIFT_TITLES, counted, printable
 
 _SIGNIFICANCE = 0.05
 _TRAINING_ROWS = (
     "Training accuracy passes no gate. Score rows that the model has not seen, or use --folds."
 )
-_TITLES = {"macro_f1": "Macro F1", "f1": "F1", "roc_auc": "ROC-AUC"}
 
 
-def judge(
-    report: Report, results: Results, measures: StrictMeasures
-) -> tuple[Gate | None, Drift | None]:
+def judge(report: Report, results: Results, tally: Tally) -> tuple[Gate | None, Drift | None]:
     """The gates' verdict and the drift from the baseline, each None if it was not asked for."""
     spec = results.job.spec
     checks = []
     drift = None
+    if report["rows"]["rejected"] and (
+        spec.min_accuracy is not None or spec.require or spec.baseline
+    ):
+        tally = dataclasses.replace(tally, rejected=_rejected_by_class(results))
     if spec.min_accuracy is not None:
-        minimum = Requirement("accuracy", None, spec.min_accuracy)
-        checks.append(_required("min_accuracy", minimum, report, measures))
+        minimum = Requirement(MEASURES["accuracy"], None, spec.min_accuracy)
+        checks.append(_required("min_accuracy", minimum, report, tally))
     for text in spec.require:
-        checks.append(_required("require", parse_requirement(text), report, measures))
+        checks.append(_required("require", parse_requirement(text), report, tally))
         checks[-1]["requirement"] = text
     if spec.baseline is not None:
         try:
@@ -46,7 +51,19 @@ def judge(
     if report["doubt"]:
         checks.append(_failed("doubt", "The classes of the scores are in doubt."))
     passed = all(check["passed"] for check in checks)
-    return {"passed": passed, "accuracy": measures.accuracy, "checks": checks}, drift
+    return {
+        "passed": passed,
+        "accuracy": MEASURES["accuracy"].value(tally),
+        "checks": checks,
+    }, drift
+
+
+def _rejected_by_class(results: Results) -> Array:
+    rows = np.zeros(len(results.classes) + 1, np.int64)
+    for result in results:
+        rejected = result._replace(table=split_rejected(result.table)[1])
+        np.add.at(rows, results.true_classes(rejected), 1)
+    return rows
 
 
 def _failed(name: str, message: str) -> Check:
@@ -57,19 +74,16 @@ def _has_labels(results: Results) -> bool:
     return results.job.require_success().accuracy is not None
 
 
-def _required(
-    name: str, requirement: Requirement, report: Report, measures: StrictMeasures
-) -> Check:
+def _required(name: str, requirement: Requirement, report: Report, tally: Tally) -> Check:
     measure, label, bound = requirement
-    title = _TITLES.get(measure, measure.replace("_", " ").capitalize())
-    title += "" if label is None else f" of {printable(label)}"
+    title = measure.title if label is None else f"{measure.title} of {printable(label)}"
     if not report["labelled"]:
         return _failed(name, "There are no labelled rows to judge.")
     if report.get("test_is_training"):
         return _failed(name, _TRAINING_ROWS)
-    if (value := measures.value(requirement)) is None:
+    if (value := requirement.value(tally, report["classes"])) is None:
         return _failed(name, f"{title} is undefined for these rows, so it cannot be judged.")
-    if requirement.is_upper_bound:
+    if measure.lower_is_better:
         passed = value <= bound
         miss = "is over"
         limit = "maximum"
@@ -77,7 +91,7 @@ def _required(
         passed = value >= bound
         miss = "is under"
         limit = "minimum"
-    form = ".4f" if requirement.needs_scores else ".2%"
+    form = ".4f" if measure.needs_scores else ".2%"
     rejected = report["rows"]["rejected"]
     aside = f", with {counted(rejected, 'rejected row')} as wrong," if rejected else ""
     verb = "meets" if passed else miss

@@ -1,19 +1,20 @@
 """The report's metrics, from a job's summed counts. An undefined value is None, never 0."""
 
-from typing import NamedTuple
+from collections import Counter
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardscore.array_type import Array
-from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds import variant_columns, variants
 from shardscore.jobs.measures.counts import BINS, UNIT, Counts
-from shardscore.jobs.measures.ranking import Ranking, areas, curves
+from shardscore.jobs.measures.ranking import Ranking, Steps, areas
 from shardscore.jobs.measures.statistics import ratio, wilson
-from shardscore.jobs.outputs import variant_columns
+from shardscore.jobs.measures.table import MEASURES, Tally
 from shardscore.jobs.reports import schema
 from shardscore.jobs.results import MARGIN, Results
 from shardscore.jobs.spec import JobSpec
-from shardscore.storage.schema import Label
 
 MOST_MATRIX_CLASSES = 2000
 
@@ -26,45 +27,52 @@ class Cell(NamedTuple):
     rows: int
 
 
-class ClassCounts(NamedTuple):
-    """Each has an entry for each class."""
+def tally_of(results: Results, counts: Counts, ranking: Ranking) -> Tally:
+    """Of the scored rows alone."""
+    true, predicted, rows = np.array(_cells(results, counts), np.int64).reshape(-1, 3).T
+    size = len(results.classes)
 
-    support: Array
-    predicted: Array
-    claimed: Array
-    """The predictions among the labelled rows."""
-    correct: Array
+    def add_up(classes: Array, chosen: Array) -> Array:
+        return np.bincount(classes[chosen], rows[chosen], size).astype(np.int64)
+
+    is_ranked = size == 2 and ranking.marked and ranking.unmarked
+    return Tally(
+        support=add_up(true, true >= 0),
+        claimed=add_up(predicted, true >= 0),
+        correct=add_up(true, true == predicted),
+        loss=counts.totals["loss"] / UNIT if "loss" in counts.totals else None,
+        areas=cache(partial(areas, ranking)) if is_ranked else None,
+        positive=results.facts.positive or 0,
+        rejected=np.zeros(size + 1, np.int64),
+    )
 
 
-def metrics(results: Results, counts: Counts, ranking: Ranking) -> schema.Metrics:
+def metrics(results: Results, counts: Counts, tally: Tally) -> schema.Metrics:
     """A job without scores, labels or classes has the same keys, with None or nothing in them."""
     job = results.job
     totals = counts.totals
     classes = results.classes
-    labelled, correct = totals.get("labelled", 0), totals.get("correct", 0)
-    per_class = class_counts(results, counts)
-    judged = [cell for cell in _cells(results, counts) if cell.true >= 0]
+    labelled = totals.get("labelled", 0)
+    cells = _cells(results, counts)
+    judged = [cell for cell in cells if cell.true >= 0]
     confusion = _confusion(judged, len(classes))
     confused = sorted((c for c in judged if c.true != c.predicted), key=lambda cell: -cell.rows)
-    present = per_class.support > 0
-    recalls = per_class.correct[present] / per_class.support[present]
-    facts = results.facts
-    positive = classes[facts.positive] if facts.positive is not None else None
     top_n = zip(job.spec.top_n, counts.lists.get("top_n", ()), strict=False)
-    ranked = areas(ranking) if len(classes) == 2 and ranking.marked and ranking.unmarked else None
-    are_logits = MARGIN in facts.columns and "loss" in totals
+    value = {name: measure.value(tally) for name, measure in MEASURES.items()}
+    predicted = Counter[int]()
+    for cell in cells:
+        predicted[cell.predicted] += cell.rows
     return {
-        **_accuracy(correct, labelled),
+        **_accuracy(totals.get("correct", 0), labelled),
         "labelled": labelled,
-        "balanced_accuracy": ratio(float(recalls.sum()), len(recalls)),
+        "balanced_accuracy": value["balanced_accuracy"],
         "top_n": {str(n): ratio(hits, labelled) for n, hits in top_n} or None,
-        "log_loss": ratio(totals["loss"] / UNIT, labelled) if "loss" in totals else None,
-        "roc_auc": ranked.roc_auc if ranked else None,
-        "average_precision": ranked.average_precision if ranked else None,
-        "positive": positive,
-        "curves": ranked
-        and curves(ranked.points, classes[facts.positive or 0], are_logits=are_logits),
-        "averages": _averages(per_class, ratio(correct, labelled)),
+        "log_loss": value["log_loss"],
+        "roc_auc": value["roc_auc"],
+        "average_precision": value["average_precision"],
+        "positive": None if results.facts.positive is None else classes[tally.positive],
+        "curves": _curves(tally.areas(0, 0).points, results, tally) if tally.areas else None,
+        "averages": _averages(tally, value),
         "calibration": _calibration(counts) if "bin_rows" in counts.lists else None,
         "variants": _variants(job.spec, counts),
         "slices": {
@@ -73,7 +81,18 @@ def metrics(results: Results, counts: Counts, ranking: Ranking) -> schema.Metric
         },
         "classes": classes,
         "unseen_labels": results.facts.unseen,
-        "per_class": _class_figures(classes, per_class),
+        "per_class": [
+            {
+                "label": label,
+                "support": int(tally.support[at]),
+                "predicted": predicted[at],
+                "correct": int(tally.correct[at]),
+                "precision": value["precision"][at],
+                "recall": value["recall"][at],
+                "f1": value["f1"][at],
+            }
+            for at, label in enumerate(classes)
+        ],
         "confusion": confusion,
         "confused_pairs": [
             {"label": classes[true], "prediction": classes[predicted], "rows": rows}
@@ -84,6 +103,22 @@ def metrics(results: Results, counts: Counts, ranking: Ranking) -> schema.Metric
         "rejected_reasons": dict(
             sorted(counts.reasons.items(), key=lambda item: (-item[1], item[0]))
         ),
+    }
+
+
+def _curves(points: Steps, results: Results, tally: Tally) -> schema.Curves:
+    thresholds = points.values
+    if MARGIN in results.facts.columns and tally.loss is not None:
+        # Logits become probabilities: a hair low, so that a row's own is at or over its threshold.
+        thresholds = np.exp(-np.logaddexp(0, -thresholds)) * (1 - 1e-13)
+    false = points.unmarked
+    true = points.marked
+    return {
+        "positive": results.classes[tally.positive],
+        "threshold": thresholds.tolist(),
+        "false_positive_rate": (false / false[-1]).tolist(),
+        "recall": (true / true[-1]).tolist(),
+        "precision": (true / (true + false)).tolist(),
     }
 
 
@@ -109,63 +144,28 @@ def _confusion(cells: list[Cell], classes: int) -> list[list[int]] | None:
     return matrix
 
 
-def class_counts(results: Results, counts: Counts) -> ClassCounts:
-    true, predicted, rows = np.array(_cells(results, counts), np.int64).reshape(-1, 3).T
-
-    def add_up(classes: Array, chosen: Array) -> Array:
-        return np.bincount(classes[chosen], rows[chosen], len(results.classes)).astype(np.int64)
-
-    return ClassCounts(
-        support=add_up(true, true >= 0),
-        predicted=add_up(predicted, predicted >= 0),
-        claimed=add_up(predicted, true >= 0),
-        correct=add_up(true, true == predicted),
-    )
-
-
-def _class_figures(classes: list[Label], counts: ClassCounts) -> list[schema.ClassFigures]:
-    columns = (column.tolist() for column in counts)
-    return [
-        {
-            "label": label,
-            "support": support,
-            "predicted": predicted,
-            "correct": correct,
-            "precision": ratio(correct, claimed),
-            "recall": ratio(correct, support),
-            "f1": ratio(2 * correct, support + claimed),
-        }
-        for label, support, predicted, claimed, correct in zip(classes, *columns, strict=True)
-    ]
-
-
-def _averages(counts: ClassCounts, accuracy: float | None) -> dict[str, schema.Measures]:
+def _averages(tally: Tally, value: dict[str, Any]) -> dict[str, Any]:
     """As in scikit-learn: over the classes that are true or predicted, with 0 where undefined."""
-    support, _, claimed, correct = counts
+    names = [name for name, measure in MEASURES.items() if measure.per_class]
 
-    def averaged(weights: Array) -> schema.Measures:
-        def mean_ratio(parts: Array, wholes: Array) -> float | None:
-            return ratio(
-                float((weights * (parts / np.maximum(wholes, 1))).sum()), int(weights.sum())
-            )
-
+    def averaged(weights: Array) -> dict[str, float | None]:
+        figures = {name: np.nan_to_num(np.array(value[name], float)) for name in names}
         return {
-            "precision": mean_ratio(correct, claimed),
-            "recall": mean_ratio(correct, support),
-            "f1": mean_ratio(2 * correct, support + claimed),
+            name: ratio(float((weights * figures[name]).sum()), int(weights.sum()))
+            for name in names
         }
 
     return {
-        "macro": averaged(support + claimed > 0),
-        "weighted": averaged(support),
-        "micro": {"precision": accuracy, "recall": accuracy, "f1": accuracy},
+        "macro": averaged(tally.support + tally.claimed > 0),
+        "weighted": averaged(tally.support),
+        "micro": dict.fromkeys(names, value["accuracy"]),
     }
 
 
 def _variants(spec: JobSpec, counts: Counts) -> list[schema.Settings]:
     if "variant_correct" not in counts.lists:
         return []
-    columns = kind_of(spec).variants(spec), variant_columns(spec), counts.lists["variant_correct"]
+    columns = variants(spec), variant_columns(spec), counts.lists["variant_correct"]
     return [
         {**settings, "column": column, **_accuracy(correct, counts.totals["labelled"])}
         for settings, column, correct in zip(*columns, strict=True)

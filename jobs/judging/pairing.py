@@ -20,6 +20,7 @@ from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.labels import match_classes
 from shardscore.jobs.results import Results, prediction_column
 from shardscore.jobs.shard import cast_ids, id_column
+from shardscore.jobs.spec import Group
 from shardscore.storage.columns import single_chunk, to_arrow, to_numpy
 
 FLIPS_KEPT = 1000
@@ -111,7 +112,7 @@ def pair_rows(a: Verdicts, b: Verdicts) -> Pairs | None:
 
 def _scored_the_same_rows(a: Results, b: Results) -> bool:
     """A job on ready-made predictions has no features, so its labels are all there is to go by."""
-    have_features = all(kind_of(side.job.spec).reads_features for side in (a, b))
+    have_features = all(Group.FEATURES in kind_of(side.job.spec).groups for side in (a, b))
     same_features = a.facts.features_hash == b.facts.features_hash
     return a.facts.labels_hash == b.facts.labels_hash and (same_features or not have_features)
 

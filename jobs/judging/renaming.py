@@ -64,7 +64,7 @@ def renaming_doubt(results: Results, counts: Counts, roc_auc: float | None) -> R
             "The best order is under doubt in the job's report.json."
         )
     if reading.lone_class is not None and results.job.spec.prediction:
-        remedy += " If it is the prediction's own confidence, pass --model-scores confidence."
+        remedy += " If it is the prediction's own confidence, pass `--model-scores confidence`."
     finding = (
         f"The scores were taken for the classes {listed(unchanged)} in order, which gives "
         f"{measure} of {before:.1%}. Under other names they give {after:.1%}."

@@ -3,20 +3,26 @@
 A kind's module must be light: it imports NumPy, Numba or TensorFlow only inside its methods.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardscore.errors import DamagedFileError, InputError
-from shardscore.jobs.context import StepContext as StepContext
-from shardscore.jobs.job import PREDICTIONS, Job
-from shardscore.jobs.plan import Model, Setup
-from shardscore.jobs.spec import JobSpec
+from shardscore.errors import DamagedFileError
+from shardscore.jobs.context import StepContext
+from shardscore.jobs.job import Job
+from shardscore.jobs.plan import Model, RowCost, Setup
+from shardscore.jobs.spec import Group, JobSpec
 
 if TYPE_CHECKING:
-    from shardscore.jobs.submit.submission import Submission
+    from shardscore.jobs.training_set import TrainingSet
     from shardscore.models.prediction import Predictor
-    from shardscore.storage.readers import Batch, Source
+    from shardscore.storage.readers import Source
+
+ON_A_TRAINING_SET = {Group.TRAINING_SET, Group.FEATURES, Group.ENCODER, Group.MODEL_INPUT}
+CLASSIFYING = {Group.LABELS, Group.SCORED, Group.GATES}
+TRAINED = ON_A_TRAINING_SET | CLASSIFYING | {Group.MODEL, Group.TRAINING, Group.GROUPING}
 
 
 class LostFitError(DamagedFileError):
@@ -28,128 +34,54 @@ class LostFitError(DamagedFileError):
 
 
 class Loaded(NamedTuple):
-    predictor: "Predictor"
+    predictor: Predictor
     engine: str = "numba"
     device: str = "cpu"
 
 
-class RowCost(NamedTuple):
-    """What one row costs, from which shards are sized."""
-
-    seconds: float = 1e-6
-    """Roughly, on one core."""
-    outputs: int = 1
-    """The numbers that are held for it while it is scored."""
-
-
-class Prepared(NamedTuple):
-    """What a kind has made of a submission."""
-
-    model: Model
-    test: "Source | None"
-    """None only where a submission is checked without its test set."""
-    needs_preparing: bool = False
-    shards_to_encode: int = 0
-
-
-class Trial(NamedTuple):
-    """A predictor to be judged, and the job options behind each of its variants."""
-
-    settings: list[dict[str, Any]]
-    predictor: "Predictor"
-
-
 class Kind(ABC):
     name: str
-    options: tuple[str, ...] = ()
-    """The job options that it takes and some other kind does not."""
-    default_scaling = "none"
-    trains = True
-    """Whether it learns from `--train`, and so is a choice of `--model`."""
-    purpose = ""
-    """If not, how a user asks for it, for the message about an option that only it takes."""
-    takes_folds = False
-    """Whether it can predict out of fold, and has `trials`."""
-    needs_labels = True
-    reads_features = True
-    """False if its input is predictions that already exist."""
-    output = PREDICTIONS
     command = "run"
-    argument: str | None = None
-    """The command that makes its jobs, and the option that this takes as its argument."""
+    groups = TRAINED
+    """Its options."""
+    adjustable: Set[Group] = frozenset()
+    """Those that a later job may change when it borrows the model."""
+    default_scaling = "none"
+    tuned: tuple[str, ...] = ()
+    """The options for whose every combination `--tune` makes a trial."""
+    swept: tuple[str, ...] = ()
+    """The options whose every combination one predictor serves at once, as its variants."""
+    columns: Mapping[str, str | None] = {}
+    """The columns of its own to keep, each with the option that asks for it, if one must."""
 
-    def claims(self, options: Mapping[str, Any]) -> bool:
-        """Whether these options call for this kind, although `--model` does not name it."""
+    def adopt(
+        self, job: Job, spec: JobSpec, context: StepContext, open_test: Callable[..., Source | None]
+    ) -> tuple[Model, Source | None]:
+        """Take in a model or predictions from elsewhere, and open the test set to suit them."""
+        raise NotImplementedError
+
+    def recipe(self, setup: Setup) -> object:
+        """Check the options against the training set. If it has a `fit`, return what decides it."""
+        return None
+
+    def fit(self, training: TrainingSet, context: StepContext) -> None:
+        """Write the file `training.fitted`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def load(self, training: TrainingSet, context: StepContext) -> Loaded:
+        """This is called for each shard, so keep what is costly in `context.cached`."""
+
+    def serves_all_folds(self, spec: JobSpec) -> bool:
+        """Whether one predictor, loaded for all the rows, leaves out each row's fold by itself."""
         return False
-
-    def needs_test_set(self, spec: JobSpec) -> bool:
-        """If not, and there is none, the training set is scored."""
-        return not spec.folds
-
-    def unused_options(self, spec: JobSpec) -> dict[str, str]:
-        """Those of its options that the others make idle, each with what it is for."""
-        return {}
-
-    def fixed_options(self) -> tuple[str, ...]:
-        """Those of its options that a later job cannot change when it borrows the model."""
-        return self.options
-
-    def submit(self, submission: "Submission") -> Prepared:
-        """Store what the model needs, and open the test set."""
-        spec = submission.spec
-        if (spec.folds or spec.tune) and not self.takes_folds:
-            raise InputError(f"--folds and --tune cannot be used with {self.name}. Drop them.")
-        model, test = submission.training_and_test(labels_optional=not self.needs_labels)
-        return Prepared(self.complete(submission.job, Setup(spec, model)).model, test, spec.tune)
-
-    def complete(self, job: Job, setup: Setup) -> Setup:
-        """Check the options against the stored training set, and name the files to be fitted."""
-        return setup
 
     def row_cost(self, setup: Setup) -> RowCost:
         return RowCost()
 
-    def model_input(self, batch: "Batch", setup: Setup) -> "Batch":
-        """A batch of the test set, with the features that the predictor is to get."""
-        return batch
-
-    def encode(self, job: Job, shard: int, context: StepContext) -> None:
-        """Do an `encode` step, and write its product."""
-        raise NotImplementedError
-
-    def prepare(self, job: Job, setup: Setup, context: StepContext) -> Setup:
-        """Do the `prepare` step, and return the setup to score with."""
-        if not setup.spec.tune:
-            return setup
-        from shardscore.jobs.tuning import tune
-
-        return self.complete(job, tune(job, setup, self.trials(job, setup, context), context))
-
-    def trials(self, job: Job, setup: Setup, context: StepContext) -> Iterable[Trial]:
-        """Out-of-fold predictors for all the settings that `--tune` chooses among."""
-        raise NotImplementedError
-
-    def fit(self, job: Job, index: int, context: StepContext) -> None:
-        """Do a `fit` step: write the file `job.model.fitted[index]`."""
-        raise NotImplementedError
-
-    @abstractmethod
-    def load(self, job: Job, context: StepContext) -> Loaded:
-        """The predictor. This is called for each shard, so keep what is costly in `context.cached`."""
-
-    def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
-        """The settings behind each column of predictions, the main one first."""
-        return [{}]
-
     def report(self, job: Job) -> dict[str, Any]:
         """Entries to add to report.json."""
-        if not job.spec.holds_out_rows:
-            return {}
-        from shardscore.jobs.judging.findings import duplicates, fold_findings
-
-        return {"duplicates": duplicates(job)} | (
-            fold_findings(job) if job.spec.has_no_test_set else {}
-        )
+        return {}
 
     def describe(self, report: dict[str, Any]) -> list[str]:
         """A few phrases that name the model in a summary."""

@@ -3,7 +3,6 @@
 import os
 import re
 from collections import Counter, defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,15 +25,14 @@ from shardscore.jobs.labels import (
     classes_option,
     greater_class,
     in_order,
-    matcher_for,
     numeric_value,
 )
 from shardscore.jobs.plan import Model
 from shardscore.jobs.spec import JobSpec
-from shardscore.models.own.scores import NO_PREDICTION, are_probabilities
+from shardscore.models.own.scores import are_probabilities
 from shardscore.models.own.usage import Reading, Scale
 from shardscore.storage.columns import label_text
-from shardscore.storage.readers import Batch, Source
+from shardscore.storage.readers import Source
 from shardscore.storage.readers.columns.names import words
 from shardscore.storage.readers.columns.numbers import is_missing
 from shardscore.storage.readers.source import raise_if_ambiguous
@@ -90,7 +88,7 @@ def _scale(contents: _Contents, source: Source, spec: JobSpec) -> Scale:
     low = contents.ranges[:, 0].min()
     high = contents.ranges[:, 1].max()
     if spec.model_scores == "confidence" and not (width == 1 and spec.prediction):
-        raise InputError("--model-scores confidence needs --prediction, and one score for a row.")
+        raise InputError("`--model-scores confidence` needs --prediction, and one score for a row.")
     if spec.model_scores or not width:
         return spec.model_scores or "none"
     scale = scale_of(width, low, high, adds_up=contents.adds_up, what=source.name)
@@ -105,7 +103,7 @@ def _scale(contents: _Contents, source: Source, spec: JobSpec) -> Scale:
             raise InputError(
                 f"The score in {source.name} runs from {low:g} to {high:g}, so it is neither a "
                 "probability nor a logit, and nothing says where a prediction begins. Name the "
-                "predictions with --prediction, or pass --model-scores logits if 0 parts the "
+                "predictions with --prediction, or pass `--model-scores logits` if 0 parts the "
                 "classes."
             )
         return "ranks"
@@ -130,7 +128,7 @@ def _is_confidence(contents: _Contents, layout: Layout, spec: JobSpec) -> bool:
         raise InputError(
             f"Column {column!r} could be the probability of {higher!r}, or that of whichever class "
             f"was predicted. Pass {classes_option([lower, higher])} for the first, or "
-            "--model-scores confidence for the second."
+            "`--model-scores confidence` for the second."
         )
     return False
 
@@ -189,22 +187,6 @@ def _lone_score_last(
         f"{classes_option([first, second])} if it is that of {second!r}, or "
         f"{classes_option([second, first])} if it is that of {first!r}."
     )
-
-
-def with_class_indexes(batch: Batch, model: Model) -> Batch:
-    """Put each row's predicted class before its scores."""
-    indexes = np.full(len(batch.features), NO_PREDICTION, np.float32)
-    problems = batch.problems
-    for column in model.layout.predictions:
-        book = LabelBook(batch.origin, model.classes.values)
-        codes = book.encode(batch.columns[column], untyped=column in batch.untyped)
-        known, unknown = matcher_for(model.classes).match(book.labels())
-        if unknown:
-            raise InputError(f"{batch.origin} has changed since it was first read. Try again.")
-        indexes = np.array([*known, 0], np.float32).take(codes)
-        missing = np.flatnonzero(codes < 0).tolist()
-        problems = dict.fromkeys(missing, f"no prediction in column {column!r}") | problems
-    return replace(batch, features=np.column_stack([indexes, batch.features]), problems=problems)
 
 
 def _read(source: Source, spec: JobSpec) -> _Contents:

@@ -1,98 +1,64 @@
 """K nearest neighbours, with a vote or without. Each worker searches the stored training set."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
-from itertools import product
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
-from msgspec.structs import replace
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from shardscore.errors import InputError
 from shardscore.jobs.context import StepContext
-from shardscore.jobs.job import NEIGHBOURS, Job
-from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost, Trial
-from shardscore.jobs.plan import Setup
-from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.kinds.base import ON_A_TRAINING_SET, TRAINED, Kind, Loaded
+from shardscore.jobs.plan import RowCost, Setup
+from shardscore.jobs.spec import Group, JobSpec
 
 if TYPE_CHECKING:
-    from shardscore.jobs.submit.submission import Submission
+    from shardscore.jobs.training_set import TrainingSet
 
 _COMPARISONS_A_SECOND = 2**40  # Of one feature of one pair of rows, with the screens' help.
-if TYPE_CHECKING:
-    from shardscore.jobs.submit.submission import Submission
-    from shardscore.storage.readers import Batch
+_SEARCHING = {Group.SEARCH, Group.SCALING, Group.ENGINE}
+_VOTING = {Group.VOTE, Group.TEMPERATURE, Group.WEIGHTING, Group.NEIGHBOUR_OUTPUT}
 
 
 class Knn(Kind):
     name = "knn"
-    options: tuple[str, ...] = (
-        *("k", "weights", "temperature", "metric", "ties", "engine", "neighbours"),
-        *("scale", "class_weight"),
-    )
-    takes_folds = True
+    groups = TRAINED | _SEARCHING | _VOTING
+    adjustable = _SEARCHING | _VOTING
+    tuned = ("scale", "metric")
+    swept: tuple[str, ...] = ("k", "weights")
+    columns: Mapping[str, str | None] = {
+        "nearest_distance": None,
+        "neighbours": "neighbours",
+        "distances": "neighbours",
+    }
 
-    def unused_options(self, spec: JobSpec) -> dict[str, str]:
-        return {} if "temperature" in spec.weights else {"temperature": "--weights temperature"}
-
-    def fixed_options(self) -> tuple[str, ...]:
-        return ()
-
-    def submit(self, submission: "Submission") -> Prepared:
-        prepared = super().submit(submission)
-        validates = prepared.model.validation is not None
-        return prepared._replace(needs_preparing=prepared.needs_preparing or validates)
-
-    def complete(self, job: Job, setup: Setup) -> Setup:
-        spec = setup.spec
-        model = setup.model
-        assert model.training
-        left_out = model.largest_fold if spec.tune or spec.has_no_test_set else 0
-        if (k := max(spec.k)) > (rows := model.training.count - left_out):
-            where = {0: "", 1: " besides the one being scored"}.get(
-                left_out, " outside its largest fold"
-            )
+    def recipe(self, setup: Setup) -> None:
+        rows, which = setup.least_training_rows()
+        if (k := max(setup.spec.k)) > rows:
             raise InputError(
-                f"--k is {k}, but the training set has only {rows} rows{where}. Lower --k."
+                f"--k is {k}, but the training set has only {rows} rows{which}. Lower --k."
             )
-        return setup
+
+    def load(self, training: TrainingSet, context: StepContext) -> Loaded:
+        from shardscore.jobs.kinds.knn_loading import Searches
+
+        searches = Searches.load(training, context)
+        device = context.resources.device if searches.engine == "tensorflow" else "cpu"
+        votes = Group.VOTE in self.groups
+        predictor = searches.classifier(training) if votes else searches.nearest_rows(None)
+        return Loaded(predictor, searches.engine, device)
+
+    def serves_all_folds(self, spec: JobSpec) -> bool:
+        """Leave-one-out fits any scaling and class weights on all the rows."""
+        return not spec.fold_count or (spec.scaling == "none" and spec.class_weight is None)
 
     def row_cost(self, setup: Setup) -> RowCost:
-        assert setup.model.training
-        rows, width = setup.model.training.features.shape
-        outputs = max(*setup.spec.k, len(setup.spec.variants))
+        rows, _ = setup.least_training_rows()
+        trial = setup.model.own and setup.model.own.trial
+        width = trial.width if trial else setup.model.layout.width
+        outputs = max(*setup.spec.k, len(setup.spec.k) * len(setup.spec.weights))
         # Among few features a tree passes over most rows. Each feature about doubles the rest.
         compared = min(rows, 256 * 2 ** min(width, 32))
         return RowCost(min(1e-4, 1e-6 + compared * width / _COMPARISONS_A_SECOND), outputs)
-
-    def trials(self, job: Job, setup: Setup, context: StepContext) -> Iterator[Trial]:
-        """One search for each scaling and metric serves every k and weighting."""
-        from shardscore.jobs.kinds.knn_loading import classifier
-
-        for scale, metric in product(setup.spec.scalings, setup.spec.metrics):
-            spec = replace(setup.spec, scale=scale, metric=metric)
-            predictor = classifier(job, replace(setup, spec=spec), context, by_folds=True)
-            shared = {"metric": metric, "scale": scale}
-            yield Trial([variant | shared for variant in self.variants(spec)], predictor)
-
-    def prepare(self, job: Job, setup: Setup, context: StepContext) -> Setup:
-        """After any tuning, score the rows that were held out."""
-        setup = super().prepare(job, setup, context)
-        if setup.model.validation is None:
-            return setup
-        from shardscore.jobs.kinds.knn_loading import classifier
-        from shardscore.jobs.tuning import validate
-
-        predictor = classifier(job, setup, context, by_folds=False)
-        return validate(job, setup, Trial(self.variants(setup.spec), predictor), context)
-
-    def load(self, job: Job, context: StepContext) -> Loaded:
-        from shardscore.jobs.kinds.knn_loading import classifier
-
-        predictor = classifier(job, job.setup, context, by_folds=job.spec.has_no_test_set)
-        return on_engine(predictor, job, context)
-
-    def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
-        return [{"k": k, "weights": weights} for k, weights in spec.variants]
 
     def describe(self, report: dict[str, Any]) -> list[str]:
         options = report["options"]
@@ -100,51 +66,18 @@ class Knn(Kind):
         return [*words, "balanced classes"] if options.get("class_weight") else words
 
 
-def on_engine(predictor: Any, job: Job, context: StepContext) -> Loaded:
-    from shardscore.jobs.kinds.knn_loading import engine_for
-
-    engine = engine_for(job.setup, context)
-    return Loaded(predictor, engine, context.resources.device if engine == "tensorflow" else "cpu")
-
-
 class Neighbours(Knn):
-    name = "neighbours"
-    options = ("k", "metric", "scale", "engine")
-    trains = False
-    takes_folds = False
-    needs_labels = False
-    purpose = "the neighbours command"
-    output = NEIGHBOURS
-    command = "neighbours"
+    """The search alone, with no labels."""
 
-    def claims(self, options: Mapping[str, Any]) -> bool:
-        return options.get("model") == self.name
+    name = command = "neighbours"
+    groups = ON_A_TRAINING_SET | _SEARCHING
+    swept = ("k",)
+    columns = dict.fromkeys(["neighbours", "distances"])
 
-    def needs_test_set(self, spec: JobSpec) -> bool:
-        return False
-
-    def unused_options(self, spec: JobSpec) -> dict[str, str]:
-        gates = ("min_accuracy", "require", "baseline", "positive")
-        return dict.fromkeys((*gates, "probabilities", "slice", "top_n"), "a classifier")
-
-    def submit(self, submission: "Submission") -> Prepared:
-        if submission.earlier:
-            raise InputError(f"Job {submission.earlier.id} only found neighbours. Give --train.")
-        if submission.spec.train is None or len(submission.spec.k) > 1:
-            raise InputError("Give the rows to search among with --train, and one value of --k.")
-        return super().submit(submission)
-
-    def model_input(self, batch: "Batch", setup: Setup) -> "Batch":
-        return dataclasses.replace(batch, labels=None)
-
-    def load(self, job: Job, context: StepContext) -> Loaded:
-        from shardscore.jobs.kinds.knn_loading import Searches
-
-        searches = Searches.load(job, job.setup, context, by_folds=job.spec.has_no_test_set)
-        return on_engine(searches.nearest_rows(), job, context)
-
-    def variants(self, spec: JobSpec) -> list[dict[str, Any]]:
-        return [{"k": spec.k[0]}]
+    def recipe(self, setup: Setup) -> None:
+        if len(setup.spec.k) > 1:
+            raise InputError("Give one value of --k.")
+        super().recipe(setup)
 
     def describe(self, report: dict[str, Any]) -> list[str]:
         options = report["options"]

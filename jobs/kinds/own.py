@@ -1,101 +1,109 @@
-"""The user's own classifier: `--model-from` with a model's file or `python:MODULE:NAME`."""
+"""Scores made elsewhere: by the user's own classifier, or in a file that `evaluate` reads."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-import msgspec
-from msgspec.structs import replace
 
 from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.base import Kind, Loaded, Prepared, RowCost
-from shardscore.jobs.kinds.own_record import (
-    OwnRecord,
-    describe_model,
-    describe_reading,
-    report_reading,
-)
-from shardscore.jobs.options import is_model_file
-from shardscore.jobs.plan import Model, Setup
-from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.kinds.base import CLASSIFYING, Kind, Loaded
+from shardscore.jobs.plan import ClassHints, Model, RowCost, Setup
+from shardscore.jobs.spec import Group, JobSpec
 from shardscore.storage.schema import Labels, Layout
 
 if TYPE_CHECKING:
-    from shardscore.jobs.submit.submission import Submission
-    from shardscore.jobs.user_model import OwnModel
+    from shardscore.jobs.training_set import TrainingSet
+    from shardscore.storage.readers import Source
+from msgspec.structs import replace
 
-INPUT_OPTIONS = ("input_scale", "input_mean", "input_std", "model_output")
-"""The options that a model takes, whether it classifies or encodes."""
+_READING_SCORES = CLASSIFYING | {Group.CLASSES, Group.KIND_OF_SCORES}
+_UNKNOWN = Model(layout=Layout(features=[]), classes=Labels("int64", []))
 
 
 class Own(Kind):
     name = "own"
-    options = (*INPUT_OPTIONS, "model_scores", "classes")
-    trains = False
-    purpose = "a model of your own, given with --model-from"
+    groups = _READING_SCORES | {Group.MODEL, Group.MODEL_INPUT, Group.FEATURES}
 
-    def claims(self, options: Mapping[str, Any]) -> bool:
-        origin = options.get("model_from", "")
-        return is_model_file(origin) and not origin.endswith(".npz")
+    def adopt(
+        self, job: Job, spec: JobSpec, context: StepContext, open_test: Callable[..., Source | None]
+    ) -> tuple[Model, Source | None]:
+        from shardscore.jobs.kinds.own_classes import class_names, with_classes
+        from shardscore.jobs.own_model import OwnModel
+        from shardscore.jobs.stages import staged
 
-    def submit(self, submission: "Submission") -> Prepared:
-        from shardscore.jobs.kinds.own_classes import Hints, class_names
-        from shardscore.jobs.user_model import OwnModel
-
-        job = submission.job
-        spec = submission.spec
-        context = submission.context
-        if submission.earlier:
-            model = submission.borrowed_model()
-            own = OwnModel(job, OwnRecord.of(model), context)
-            if own.may_load:
-                own.require_as_tried()
-            return Prepared(
-                model, submission.test_set(model.layout, **own.record.request_changes(spec))
-            )
         names = class_names(spec.classes)
-        own = OwnModel.store(job, str(submission.model_file), context)
-        test = submission.test_set(None, **own.record.request_changes(spec))
-        layout = test.layout if test else Layout(features=[])
-        model = Model(layout=layout, classes=Labels("int64", []))
-        if test is None:
-            return Prepared(model, None)
-        hints = Hints(names, own.set_up(spec, test))
-        model = replace(model, details={"hints": msgspec.to_builtins(hints)})
-        if not own.may_load:
-            return Prepared(own.record.added_to(model), test, needs_preparing=True)
-        return Prepared(_after_trial(own, model, spec), test)
+        own = OwnModel.store(job, str(spec.model_from), context)
+        if (test := open_test(None, **own.record.request_changes(spec))) is None:
+            return _UNKNOWN, None
+        hints = ClassHints(names, own.set_up(spec, staged(test)))
+        setup = Setup(spec, replace(_UNKNOWN, layout=test.layout, own=own.record, hints=hints))
+        return (with_classes(job, setup, context) if own.may_load else setup).model, test
 
-    def row_cost(self, setup: Setup) -> RowCost:
-        return OwnRecord.of(setup.model).row_cost()
-
-    def prepare(self, job: Job, setup: Setup, context: StepContext) -> Setup:
-        from shardscore.jobs.user_model import OwnModel
-
-        own = OwnModel(job, OwnRecord.of(setup.model), context)
-        return replace(setup, model=_after_trial(own, setup.model, setup.spec))
-
-    def load(self, job: Job, context: StepContext) -> Loaded:
-        from shardscore.jobs.user_model import OwnModel
+    def load(self, training: TrainingSet, context: StepContext) -> Loaded:
+        from shardscore.jobs.own_model import OwnModel
         from shardscore.models.own.trial import OwnClassifier
 
-        own = OwnModel(job, OwnRecord.of(job.model), context)
-        assert job.model.reading
-        classifier = OwnClassifier(own.tried(), job.model.reading)
+        own = OwnModel(training.job, training.model.own, context)
+        assert training.model.reading
+        classifier = OwnClassifier(own.tried(), training.model.reading)
         return Loaded(classifier, own.loaded().engine, own.loaded().device)
 
     def report(self, job: Job) -> dict[str, Any]:
-        return {"own_model": OwnRecord.of(job.model).report() | report_reading(job.model)}
+        assert job.model.own
+        return {"own_model": job.model.own.report() | _report_reading(job.model)}
 
     def describe(self, report: dict[str, Any]) -> list[str]:
-        return [*describe_model(report["own_model"]), *describe_reading(report["own_model"])]
+        return [report["own_model"]["name"], *_describe_reading(report["own_model"])]
 
 
-def _after_trial(own: "OwnModel", model: Model, spec: JobSpec) -> Model:
-    """The model with its classes, which only the trial can tell."""
-    from shardscore.jobs.kinds.own_classes import Hints, read_trial
+class Given(Kind):
+    name = "given"
+    command = "evaluate"
+    groups = _READING_SCORES | {Group.GIVEN}
 
-    outputs = own.run_trial(classifies=True)
-    hints = msgspec.convert(model.details["hints"], Hints)
-    classes, reading = read_trial(own.loaded(), outputs, own.record, spec, hints)
-    return own.record.added_to(replace(model, classes=classes, reading=reading, details={}))
+    def adopt(
+        self, job: Job, spec: JobSpec, context: StepContext, open_test: Callable[..., Source | None]
+    ) -> tuple[Model, Source | None]:
+        from shardscore.jobs.kinds.given_columns import given_model
+        from shardscore.jobs.stages import staged
+
+        predictions = (spec.prediction,) if spec.prediction else ()
+        test = open_test(
+            None, predictions=predictions, features=spec.scores, without_features=not spec.scores
+        )
+        return (given_model(staged(test), spec) if test else _UNKNOWN), test
+
+    def load(self, training: TrainingSet, context: StepContext) -> Loaded:
+        from shardscore.models.own.scores import GivenPredictions
+
+        assert training.model.reading
+        return Loaded(GivenPredictions(training.model.reading))
+
+    def row_cost(self, setup: Setup) -> RowCost:
+        return RowCost(outputs=1 + setup.model.layout.width)
+
+    def report(self, job: Job) -> dict[str, Any]:
+        return {"given": {"prediction": job.spec.prediction} | _report_reading(job.model)}
+
+    def describe(self, report: dict[str, Any]) -> list[str]:
+        column = report["given"]["prediction"]
+        source = f"predictions from column {column!r}" if column else "the highest given score"
+        return [source, *(_describe_reading(report["given"]) if report["given"]["scores"] else ())]
+
+
+def _report_reading(model: Model) -> dict[str, Any]:
+    reading = model.reading
+    assert reading
+    return {
+        "scores": None if reading.scale == "none" else reading.scale,
+        "scores_note": reading.note,
+        "classes_from": reading.evidence or "convention",
+    }
+
+
+def _describe_reading(entry: dict[str, Any]) -> list[str]:
+    scale = entry["scores"]
+    evidence = entry.get("classes_from")
+    phrases = scale and f"scores read as {scale}", entry.get("scores_note")
+    return list(filter(None, [*phrases, evidence and f"classes from {evidence}"]))

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from shardscore.array_type import Array
 from shardscore.errors import InputError
-from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.context import StepContext
+from shardscore.jobs.job import Job
 from shardscore.jobs.labels import ClassMatcher, LabelBook, in_order, numeric_value, refuse_too_many
+from shardscore.jobs.own_model import OwnModel
+from shardscore.jobs.plan import ClassHints, OwnRecord, Setup
 from shardscore.jobs.spec import JobSpec
 from shardscore.models.own.forms.base import LoadedModel
 from shardscore.models.own.scores import are_fractions, are_probabilities, class_scores
@@ -29,7 +31,7 @@ def class_names(given: Sequence[str]) -> list[str]:
         lines = Path(given[0]).read_text("utf-8-sig").splitlines()
     except (OSError, ValueError) as error:
         raise InputError(
-            f"Cannot read --classes {given[0]} as a file in UTF-8: "
+            f"Cannot read `--classes {given[0]}` as a file in UTF-8: "
             f"{getattr(error, 'strerror', error)}. Give a file, or two or more names."
         ) from None
     return [line.strip() for line in lines if line.strip()]
@@ -70,8 +72,8 @@ def scale_of(width: int, low: float, high: float, *, adds_up: bool, what: str) -
     if not adds_up:
         raise InputError(
             f"The scores of {what} all lie from 0 to 1, but a row's do not add up to 1. If each is "
-            "a probability, as from a sigmoid, pass --model-scores probabilities; otherwise pass "
-            "--model-scores logits."
+            "a probability, as from a sigmoid, pass `--model-scores probabilities`; otherwise pass "
+            "`--model-scores logits`."
         )
     return "probabilities"
 
@@ -81,17 +83,18 @@ def with_positive_last(two: Labels, positive: str) -> Labels:
     return Labels(two.type, two.values[::-1]) if is_first else two
 
 
-class Hints(msgspec.Struct, frozen=True):
-    """What the submitter can tell of the classes, for whoever runs the trial."""
-
-    classes: list[str]
-    """Those of `--classes`."""
-    labels: Labels
-    """Those of the test set's first rows, in order."""
+def with_classes(job: Job, setup: Setup, context: StepContext) -> Setup:
+    """Give a classifier its trial, since only that can tell its classes."""
+    own = OwnModel(job, setup.model.own, context)
+    outputs = own.run_trial(classifies=True)
+    assert setup.model.hints
+    classes, reading = read_trial(own.loaded(), outputs, own.record, setup.spec, setup.model.hints)
+    model = replace(setup.model, classes=classes, reading=reading, own=own.record, hints=None)
+    return replace(setup, model=model)
 
 
 def read_trial(
-    model: LoadedModel, outputs: Array, own: OwnRecord, spec: JobSpec, hints: Hints
+    model: LoadedModel, outputs: Array, own: OwnRecord, spec: JobSpec, hints: ClassHints
 ) -> tuple[Labels, Reading]:
     """The job's classes, and how the model's outputs stand for them."""
     assert own.trial
@@ -185,7 +188,7 @@ def _assumed_classes(
 
 def _scale(scores: Array, spec: JobSpec, name: str) -> Scale:
     if spec.model_scores == "confidence":
-        raise InputError("--model-scores confidence is for `shardscore evaluate`. Drop it.")
+        raise InputError("`--model-scores confidence` is for `shardscore evaluate`. Drop it.")
     if spec.model_scores == "probabilities" and not are_fractions(scores).all():
         raise InputError(
             f"--model-scores is probabilities, but the outputs of {name} lie outside 0 to 1."

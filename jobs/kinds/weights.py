@@ -13,10 +13,9 @@ from shardscore.jobs.job import Job
 from shardscore.jobs.kinds.base import LostFitError
 from shardscore.jobs.labels import LabelBook, in_order
 from shardscore.jobs.plan import Model, model_path
-from shardscore.jobs.training_set import load_folds, load_rows
+from shardscore.jobs.training_set import TrainingSet, load_rows
+from shardscore.models.compute.resources import Resources
 from shardscore.models.fingerprints import fingerprints
-from shardscore.models.folds import OutOfFold
-from shardscore.models.prediction import Predictor
 from shardscore.models.softmax.model import SoftmaxModel
 from shardscore.models.softmax.recipe import Recipe
 from shardscore.storage.columns import single_chunk, to_arrow, to_numpy
@@ -113,57 +112,37 @@ def _oriented(arrays: dict[str, Array], path: str) -> tuple[Array, Array]:
     return weights, bias
 
 
-def fit_weights(
-    job: Job, model: Model, recipe: Recipe, fold: int | None, context: StepContext
-) -> Weights:
-    """On the whole training set, or on all but one fold."""
+def fit_weights(training: TrainingSet, recipe: Recipe, resources: Resources) -> None:
     from shardscore.models.softmax.train import train
 
-    assert model.training
-    training = load_rows(job, model.training)
-    classes = len(model.classes.values)
+    job = training.job
+    model = training.model
+    stored = load_rows(job, training.stored)
     validation = load_rows(job, model.validation) if model.validation else None
-    rows = None if fold is None else np.flatnonzero(load_folds(job, model)[1] != fold)
+    places = training.places()
     weights, bias, fit_log = train(
-        training, validation, classes, recipe, context.resources, rows=rows
+        stored, validation, len(model.classes.values), recipe, resources, rows=places
     )
-    prints = fingerprints(training[0], context.resources)
-    return Weights(weights, bias, np.sort(prints if rows is None else prints[rows]), fit_log)
+    prints = fingerprints(stored[0], resources)
+    known = np.sort(prints if places is None else prints[places])
+    write_weights(job.store, training.fitted, Weights(weights, bias, known, fit_log))
 
 
-def fitted_by_folds(job: Job, model: Model, recipe: Recipe, context: StepContext) -> Predictor:
-    """An out-of-fold predictor whose weights are fitted now, and not stored."""
-    fold_of_row, folds = load_folds(job, model)
-    predictors = {
-        fold: _predictor(fit_weights(job, model, recipe, fold, context), context)
-        for fold in np.unique(folds).tolist()
-    }
-    return OutOfFold(fold_of_row, predictors.__getitem__)
+def stored_predictor(training: TrainingSet, context: StepContext) -> SoftmaxModel:
+    job = training.job
+    model = training.model
+    path = training.fitted if model.fitted else model.files[0]
 
-
-def stored_predictor(job: Job, context: StepContext) -> Predictor:
-    model = job.model
-    paths = model.fitted or model.files
-
-    def load() -> Predictor:
-        predictors = [_predictor(_read(job, path), context) for path in paths]
-        if job.spec.has_no_test_set:
-            return OutOfFold(load_folds(job, model)[0], predictors.__getitem__)
-        return predictors[0]
+    def load() -> SoftmaxModel:
+        try:
+            stored = read_weights(job.store, path)
+        except (DamagedFileError, FileNotFoundError):
+            if model.fitted:
+                raise LostFitError(path) from None
+            raise job.store.damaged(path, "missing or altered") from None
+        return SoftmaxModel(stored.weights, stored.bias, stored.fingerprints, context.resources)
 
     rows, width = model.training.features.shape if model.training else (0, model.layout.width)
-    size = 8 * (2 * width * len(model.classes.values) + rows) * len(paths)
-    return context.cached(job, tuple(paths), load, host_bytes=size)
-
-
-def _predictor(stored: Weights, context: StepContext) -> Predictor:
-    return SoftmaxModel(stored.weights, stored.bias, stored.fingerprints, context.resources)
-
-
-def _read(job: Job, path: str) -> Weights:
-    try:
-        return read_weights(job.store, path)
-    except (DamagedFileError, FileNotFoundError):
-        if path in job.model.fitted:
-            raise LostFitError(path) from None
-        raise job.store.damaged(path, "missing or altered") from None
+    return context.cached(
+        job, path, load, host_bytes=8 * (2 * width * len(model.classes.values) + rows)
+    )

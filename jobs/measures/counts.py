@@ -1,14 +1,14 @@
 """What a shard contributes to the report: integers that add up the same in any grouping."""
 
 from collections import Counter
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from shardscore.array_type import Array
-from shardscore.jobs.job import Job
-from shardscore.jobs.shard import id_column, slice_column
+from shardscore.jobs.plan import Setup
 from shardscore.storage.columns import single_chunk, to_numpy
 
 UNIT = 2**32
@@ -81,13 +81,23 @@ def content_hash(prints: Array, truth: Array) -> int:
     return int(prints @ np.add(truth, 1, dtype=np.int64).view(np.uint64))
 
 
-def count_scores(job: Job, shard: int, table: pa.Table, truth: Array, scores: Scores) -> Counts:
+class DescribedRows(NamedTuple):
+    """What the user knows some rows by."""
+
+    numbers: Array
+    ids: list[pa.ChunkedArray]
+    slices: list[pa.ChunkedArray]
+
+
+def count_scores(
+    setup: Setup, shard: int, rows: DescribedRows, truth: Array, scores: Scores
+) -> Counts:
     """Count the scored rows of a shard. `truth` is -1 where a row has no label.
 
     Of the `scores`, only the predictions must be there.
     """
     predicted = scores["prediction_0"]
-    known = len(job.model.classes.values)
+    known = len(setup.model.classes.values)
     labelled = truth >= 0
     right = predicted == truth
     totals = {"scored": len(truth), "labelled": _count(labelled), "correct": _count(right)}
@@ -106,16 +116,15 @@ def count_scores(job: Job, shard: int, table: pa.Table, truth: Array, scores: Sc
         totals |= {"loss": loss} if "label_probability" in scores else {}
         lists["bin_rows"], lists["bin_correct"], lists["bin_confidence"] = bins.T.tolist()
     if "label_rank" in scores:
-        lists["top_n"] = [_count(scores["label_rank"] < n) for n in job.spec.top_n]
-    columns = (table[slice_column(at)] for at in range(len(job.plan.test_layout.slices)))
+        lists["top_n"] = [_count(scores["label_rank"] < n) for n in setup.spec.top_n]
     top_scored = scores.get("top_scored", predicted)
     return Counts(
         totals=totals,
         pairs=_count_pairs(truth, predicted, known),
         score_pairs={} if top_scored is predicted else _count_pairs(truth, top_scored, known),
         lists=lists,
-        slices=[_count_slice(column, labelled, right) for column in columns],
-        mistakes=_mistakes(job, shard, table, truth, scores, np.flatnonzero(labelled & ~right)),
+        slices=[_count_slice(column, labelled, right) for column in rows.slices],
+        mistakes=_mistakes(shard, rows, truth, scores, np.flatnonzero(labelled & ~right)),
     )
 
 
@@ -157,18 +166,16 @@ def _count_slice(column: pa.ChunkedArray, labelled: Array, right: Array) -> dict
 
 
 def _mistakes(
-    job: Job, shard: int, table: pa.Table, truth: Array, scores: Scores, wrong: Array
+    shard: int, rows: DescribedRows, truth: Array, scores: Scores, wrong: Array
 ) -> list[Mistake]:
     confidence = scores.get("confidence")
     wrong = wrong[:MISTAKES] if confidence is None else wrong[_highest(confidence[wrong])]
-    rows = to_numpy(table["row"])
-    ids = [table[id_column(at)] for at in range(len(job.plan.test_layout.ids))]
     mistakes = []
     for at in wrong.tolist():
         mistake = Mistake(
-            row=int(rows[at]),
+            row=int(rows.numbers[at]),
             shard=shard,
-            ids=[str(column[at])[:200] for column in ids],
+            ids=[str(column[at])[:200] for column in rows.ids],
             truth=int(truth[at]),
             prediction=int(scores["prediction_0"][at]),
             confidence=None if confidence is None else float(confidence[at]),

@@ -13,10 +13,6 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from shardscore.array_type import Array
-from shardscore.jobs.plan import TestFacts
-from shardscore.jobs.reports.schema import Curves
-from shardscore.jobs.results import ShardResult, positive_scores, split_rejected
-from shardscore.storage.schema import Label
 
 RUN_VALUES = 2**22
 _BLOCK_VALUES = 2**15  # The passes over a block stay in the processor's cache.
@@ -167,19 +163,7 @@ class Areas(NamedTuple):
     """Where the curves bend, to within 2% of either class."""
 
 
-def add_scores(ranking: Ranking, result: ShardResult, facts: TestFacts) -> None:
-    """Rank a result's scored rows that have a label, with the positive ones marked."""
-    if facts.positive is None or not result.summary.counts.totals.get("labelled"):
-        return
-    scored = result._replace(table=split_rejected(result.table)[0])
-    if (scores := positive_scores(scored.table, facts)) is None:
-        return
-    if (truth := scored.true_classes()).min() < 0:
-        scores, truth = scores[truth >= 0], truth[truth >= 0]
-    ranking.add(scores, truth == facts.positive)
-
-
-def areas(ranking: Ranking, *, negatives_first: int = 0, positives_missed: int = 0) -> Areas:
+def areas(ranking: Ranking, negatives_first: int = 0, positives_missed: int = 0) -> Areas:
     """The ranking must hold both classes. Rejected rows can be added as wrong as they can be."""
     twice_area = 0
     precision_sum = 0.0
@@ -215,18 +199,3 @@ def _crossings(counts: Array, before: int, levels: list[int]) -> set[int]:
     last = int(counts[-1])
     places = [int(counts.searchsorted(level)) for level in levels if before < level <= last]
     return {*places, *(place - 1 for place in places if place)}
-
-
-def curves(points: Steps, positive: Label, *, are_logits: bool) -> Curves:
-    thresholds = points.values
-    if are_logits:  # A hair low, so that a row's own probability is at or over its threshold.
-        thresholds = np.exp(-np.logaddexp(0, -thresholds)) * (1 - 1e-13)
-    false = points.unmarked
-    true = points.marked
-    return {
-        "positive": positive,
-        "threshold": thresholds.tolist(),
-        "false_positive_rate": (false / false[-1]).tolist(),
-        "recall": (true / true[-1]).tolist(),
-        "precision": (true / (true + false)).tolist(),
-    }

@@ -53,8 +53,8 @@ def check_out(
         raise InputError(f"{path} is a folder, where an output must go. Choose another --out.")
     for path, option in inputs_among(paths, options).items():
         raise InputError(
-            f"--out {out} would overwrite {path}, which this job reads for {flag(option)}. Choose "
-            "another --out, or move that file."
+            f"`--out {out}` would overwrite {path}, which this job reads for {flag(option)}. "
+            "Choose another --out, or move that file."
         )
 
 

@@ -11,7 +11,8 @@ import msgspec
 
 from shardscore.errors import ShardscoreError
 from shardscore.jobs.job import REJECTED, REPORT, Job
-from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds import kind_of, main_output
+from shardscore.jobs.plan import State
 from shardscore.jobs.reports.destination import (
     CSV_OUTPUTS,
     OUTPUTS,
@@ -29,11 +30,11 @@ log = logging.getLogger(__name__)
 
 
 def export(job: Job, report: Report, out: Folder, *, csv: bool, tensorboard: bool) -> Path:
-    kind = kind_of(job.spec)
+    main = main_output(job.spec)
     options = msgspec.structs.asdict(job.plan.setup.spec)
-    stored = (kind.output, REJECTED, REPORT)
-    further = kind.exports(job)
-    csv_name = str(Path(kind.output).with_suffix(".csv"))
+    stored = (main, REJECTED, REPORT)
+    further = kind_of(job.spec).exports(job)
+    csv_name = str(Path(main).with_suffix(".csv"))
     names = [*stored, PAGE, *further, *([csv_name] if csv else [])]
     check_out(out, options, tensorboard=tensorboard, names=names)
     folder = Path(out).expanduser()
@@ -55,7 +56,7 @@ def export(job: Job, report: Report, out: Folder, *, csv: bool, tensorboard: boo
         if csv:
             from shardscore.jobs.reports.spreadsheet import write_csv
 
-            write_csv(stage / kind.output, stage / csv_name, report["classes"])
+            write_csv(stage / main, stage / csv_name, report["classes"])
         if tensorboard and not os.path.exists(folder / "tensorboard" / job.id):
             _write_tensorboard(report.get("training", {}), stage / "tensorboard" / job.id)
     for path in others:
@@ -80,7 +81,7 @@ def export_history(store: Store, name: str, rows: list[dict[str, Any]], out: str
     folder = Path(out).expanduser()
     linked = set()
     with staged(folder) as stage:
-        for job in (Job(store, row["job_id"]) for row in rows if row["state"] == "succeeded"):
+        for job in (Job(store, row["job_id"]) for row in rows if row["state"] == State.SUCCEEDED):
             with suppress(ShardscoreError):
                 if not (folder / (page := f"{job.id}.html")).exists():
                     (stage / page).write_text(report_page(job, report_of(job)), "utf-8")

@@ -7,14 +7,13 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardscore.errors import DamagedFileError, InputError
+from shardscore.errors import InputError
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.outputs import Outputs, write_parquet
+from shardscore.jobs.own_model import KEY_BYTES
 from shardscore.jobs.results import Results, split_rejected
 from shardscore.jobs.stages.encoder import KEY_COLUMN, stored_features
 from shardscore.jobs.training_set import TrainingRows, load_rows
-from shardscore.jobs.user_model import KEY_BYTES
 from shardscore.storage.columns import label_column, single_chunk, to_arrow, to_numpy
 from shardscore.storage.readers.source import batch_rows
 
@@ -62,17 +61,16 @@ def _training_tables(job: Job) -> Iterator[pa.Table]:
 
 
 def _test_tables(job: Job) -> Iterator[pa.Table]:
-    record = OwnRecord.of(job.model)
+    record = job.model.own
     results = Results(job)
+    assert record
     assert record.trial
     stored = stored_features(job, record, pins=False)
     outputs = Outputs(job, results.facts)
     for result in results:
         scored = split_rejected(result.table)[0]
         keys = to_numpy(single_chunk(scored[KEY_COLUMN]).flatten()).reshape(-1, KEY_BYTES)
-        features = np.empty((len(keys), record.trial.width), record.trial.dtype)
-        if not stored.read(keys, features).all():
-            raise DamagedFileError(f"Some features of job {job.id} are lost. Run it again.")
+        features = stored.require(keys, record.trial)
         columns = outputs.identity(scored)
         table = outputs.scored(scored, result.summary.notes)
         if "label" in table.column_names:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from shardscore import text
 from shardscore.errors import DamagedFileError, StoreError
 from shardscore.jobs.job import NEIGHBOURS, Job
-from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds import kind_of, main_output, trained_kinds
 from shardscore.jobs.options import UNSPLIT_OPTIONS
 from shardscore.jobs.reports import plots
 from shardscore.jobs.reports.pictures import Illustrator, heat_map
@@ -25,7 +25,7 @@ from shardscore.jobs.reports.summary import (
     summarise,
     suspects_table,
 )
-from shardscore.jobs.spec import JobSpec, flag
+from shardscore.jobs.spec import Group, JobSpec, flag
 
 _MOST_TABLE_CLASSES = 20
 _MOST_CHARTED_RUNS = 1000
@@ -63,9 +63,9 @@ def _command(spec: JobSpec) -> str:
     words = ["shardscore", kind.command]
     for name in JobSpec.__struct_fields__:
         value = getattr(spec, name)
-        if value == getattr(defaults, name) or (name == "model" and not kind.trains):
+        if value == getattr(defaults, name) or (name == "model" and value not in trained_kinds()):
             continue
-        if name == kind.argument:
+        if name == "test" and Group.GIVEN in kind.groups:
             words.insert(2, value)
         elif value is True:
             words.append(flag(name))
@@ -89,7 +89,7 @@ def _first_neighbours(job: Job) -> TextTable:
         found: list[Any] = next(
             (batch.to_pylist() for batch in file.iter_batches(_PREVIEW_ROWS)), []
         )
-    count = min(job.spec.k[0], _PREVIEW_NEIGHBOURS)
+    count = min(len(found[0]["distances"]), _PREVIEW_NEIGHBOURS) if found else 0
     rows = []
     for entry in found:
         own_ids = {name: entry[name] for name in job.plan.test_layout.ids if name in entry}
@@ -110,7 +110,7 @@ def report_page(job: Job, report: Report) -> str:
     if suspects := report.get("suspects"):
         tables[-1] = suspects_table(suspects)  # The summary has only the first few.
     with suppress(DamagedFileError, FileNotFoundError):  # The figures stand without the rows.
-        if kind_of(job.spec).output == NEIGHBOURS:
+        if main_output(job.spec) == NEIGHBOURS:
             tables.append(_first_neighbours(job))
         else:
             illustrator = Illustrator(job)

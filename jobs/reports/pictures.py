@@ -16,6 +16,7 @@ from shardscore.jobs.reports.charts import BAD, Axis, Chart
 from shardscore.jobs.reports.schema import MistakenRow, Report
 from shardscore.jobs.results import Results, prediction_column, read_result
 from shardscore.jobs.samples import PICTURES, POINTS, drawable_shape, thinned
+from shardscore.jobs.spec import Group
 from shardscore.jobs.training_set import TrainingRows, load_rows
 from shardscore.storage.columns import to_numpy
 from shardscore.storage.schema import Label
@@ -44,7 +45,7 @@ class Illustrator:
         self._result = lru_cache(maxsize=2)(partial(read_result, job))
         self._layout = job.plan.setup.model.layout
         self._shape = None
-        if kind_of(job.spec).reads_features:
+        if Group.FEATURES in kind_of(job.spec).groups:
             self._shape = drawable_shape(job.plan.test_layout, self._layout)
         self._is_picture = self._shape not in (None, (2,)) and self._rows_are_pictures()
         self._training = self._labels = None

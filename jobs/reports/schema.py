@@ -273,6 +273,8 @@ class Report(Metrics, Provenance, Work):
     mistakes: list[MistakenRow]
     value_ranges: NotRequired[dict[str, list[float]] | None]
     training: NotRequired[dict[str, Any]]
+    encoder: NotRequired[dict[str, Any]]
+    own_model: NotRequired[dict[str, Any]]
     validation: NotRequired[Validation]
     tuning: NotRequired[Tuning]
     folds: NotRequired[Folds]

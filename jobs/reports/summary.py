@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardscore.jobs.job import PREDICTIONS
-from shardscore.jobs.kinds import kind_of
-from shardscore.jobs.kinds.base import Kind
+from shardscore.jobs.kinds import kind_of, main_output
 from shardscore.jobs.reports.schema import DataSet, Drift, Folds, Report, Settings, Suspect, Tuning
 from shardscore.jobs.spec import JobSpec
 from shardscore.text import (
@@ -66,10 +65,6 @@ def summarise(report: Report) -> Summary:
     return Summary(list(_warnings(report)), _verdict(report), facts, list(summary_tables(report)))
 
 
-def _kind(report: Report) -> Kind:
-    return kind_of(JobSpec(model=report["model"], encoder=report["options"].get("encoder")))
-
-
 def _warnings(report: Report) -> Iterator[str]:
     if doubt := report.get("doubt"):
         yield f"IN DOUBT: {printable(doubt['message'], 2000)}"
@@ -88,7 +83,7 @@ def _warnings(report: Report) -> Iterator[str]:
 
 def _verdict(report: Report) -> str:
     rows = report["rows"]
-    if _kind(report).output != PREDICTIONS:
+    if main_output(JobSpec(model=report["model"])) != PREDICTIONS:
         verdict = f"Found the neighbours of {counted(rows['scored'], 'row')}"
     elif report["accuracy"] is None:
         verdict = f"Scored {counted(rows['scored'], 'row')}; no labels, so no accuracy"
@@ -123,8 +118,12 @@ def _judgement(report: Report) -> Facts:
     if held_out := report.get("validation"):
         rows = counted(held_out["rows"], "training row")
         yield "held out", f"accuracy {percent(held_out['accuracy'])} on {rows}"
-    words = _kind(report).describe(dict(report))
-    scale = report["options"]["scale"]
+    words = kind_of(JobSpec(model=report["model"])).describe(dict(report))
+    if encoder := report.get("encoder"):
+        words.append(f"{encoder['outputs']:,} features from {encoder['name']}")
+    if (encoder or report.get("own_model") or {}).get("random"):
+        words.append("whose outputs are random, so only its version is checked")
+    scale = report["options"].get("scale", "none")
     words += [] if scale == "none" else [f"{scale} scaling"]
     yield "model", printable(", ".join(words), 400)
     if tuning := report.get("tuning"):
@@ -169,7 +168,7 @@ def _rows(report: Report) -> Facts:
 
 def data_name(report: Report, role: str) -> str | None:
     """The end of a data set's path, which is the part that tells it from others."""
-    if (path := report["options"][role]) is None or path.startswith("memory://"):
+    if (path := report["options"].get(role)) is None or path.startswith("memory://"):
         return None
     folder, _, name = path.rstrip("/").rpartition("/")
     is_pattern = any(mark in name for mark in "*?[")

@@ -12,6 +12,7 @@ from shardscore.errors import DamagedFileError, InputError, NewerFormatError
 from shardscore.jobs.cleanup import is_over, needed_baselines, remove_job
 from shardscore.jobs.job import JOB_ID, Job, job_ids, new_job_id
 from shardscore.jobs.options import is_model_file
+from shardscore.jobs.plan import State
 from shardscore.jobs.schedules.definition import PINNED
 from shardscore.jobs.schedules.log import (
     Claimed,
@@ -53,16 +54,16 @@ def finish_of_current_run(schedule: Schedule) -> Finished | None:
     if (outcome := job.outcome_or_dead_owner()) is None:
         return None
     time = datetime.fromtimestamp(outcome.time, UTC)
-    if outcome.state != "succeeded":
+    if outcome.state != State.SUCCEEDED:
         return Finished(outcome.state, outcome.error, had_job=job.is_submitted(), time=time)
     try:
         report = job.report()
     except DamagedFileError as error:
-        return Finished("failed", str(error), time=time)
+        return Finished(State.FAILED, str(error), time=time)
     gate = report["gate"]
     failed = [check["message"] for check in gate["checks"] if not check["passed"]] if gate else []
     return Finished(
-        "succeeded",
+        State.SUCCEEDED,
         accuracy=report["accuracy"],
         accuracy_interval=report["accuracy_interval"],
         gate_passed=gate and gate["passed"],
@@ -136,7 +137,7 @@ def history_rows(schedule: Schedule) -> list[dict[str, Any]]:
         (run.claim.slot, run_row(schedule, run, run.finish or _so_far(schedule, run)))
         for run in schedule.runs.values()
     ]
-    skipped = _blank_row(schedule, Finished("skipped"))
+    skipped = _blank_row(schedule, Finished(State.SKIPPED))
     for skip in schedule.skips:
         dated += [(slot, skipped | {"reason": skip.reason}) for slot in skip.slots]
     dated.sort(key=lambda pair: pair[0])
@@ -147,7 +148,9 @@ def _so_far(schedule: Schedule, run: Run) -> Finished:
     """How the current run stands. It may have ended without the log saying so yet."""
     job = Job(schedule.store, run.claim.job_id)
     has_started = job.store.exists(job.path("started"))
-    return finish_of_current_run(schedule) or Finished("running" if has_started else "queued")
+    return finish_of_current_run(schedule) or Finished(
+        State.RUNNING if has_started else State.QUEUED
+    )
 
 
 def _blank_row(schedule: Schedule, finish: Finished) -> dict[str, Any]:

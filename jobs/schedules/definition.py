@@ -38,13 +38,13 @@ class Definition(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
             ZoneInfo(self.timezone)
         except (KeyError, ValueError, OSError):
             raise InputError(
-                f"--timezone {self.timezone} is unknown. Use a name such as Europe/Paris or UTC."
+                f"`--timezone {self.timezone}` is unknown. Use a name such as Europe/Paris or UTC."
             ) from None
         try:
             next(self.slots_after(datetime.now(UTC)))
         except (CronSimError, StopIteration) as error:
             raise InputError(
-                f"--cron {self.cron!r} cannot be used: {str(error) or 'it never fires'}. Give "
+                f"`--cron {self.cron!r}` cannot be used: {str(error) or 'it never fires'}. Give "
                 "minute, hour, day, month and weekday in quotes, as in '0 2 * * *'."
             ) from None
         if self.notify_env is not None and not re.fullmatch(r"[A-Za-z_]\w*", self.notify_env):

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from shardscore.errors import DamagedFileError, InputError
+from shardscore.jobs.plan import State
 from shardscore.jobs.schedules.definition import Definition
 from shardscore.jobs.spec import Options
 from shardscore.storage.records import read_record, write_record
@@ -52,7 +53,7 @@ class Claimed(_Event, frozen=True):
 
 
 class Finished(_Event, frozen=True):
-    state: str
+    state: State
     error: str | None = None
     accuracy: float | None = None
     accuracy_interval: list[float] | None = None
@@ -66,11 +67,11 @@ class Finished(_Event, frozen=True):
 
     @property
     def is_good(self) -> bool:
-        return self.state == "succeeded" and not self.is_bad
+        return self.state == State.SUCCEEDED and not self.is_bad
 
     @property
     def is_bad(self) -> bool:
-        return self.state == "failed" or self.gate_passed is False
+        return self.state == State.FAILED or self.gate_passed is False
 
 
 class Alerted(_Event, frozen=True):
@@ -180,6 +181,6 @@ class Schedule:
 
     def can_pin(self, run: Run) -> bool:
         """A baseline needs an accuracy, unless the schedule watches for drift."""
-        if self.definition is None or run.finish is None or run.finish.state != "succeeded":
+        if self.definition is None or run.finish is None or run.finish.state != State.SUCCEEDED:
             return False
         return run.finish.accuracy is not None or "max_drift" in self.definition.options

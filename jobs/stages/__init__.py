@@ -1,1 +1,63 @@
-"""x"""
+"""Stages turn a shard's rows, which are the user's own, into what a predictor takes.
+
+The same stages serve the training set and the test set, and any of them may reject rows.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from shardscore.array_type import Array
+from shardscore.storage.ahead import reading_threads
+from shardscore.storage.readers.pictures import decode_pictures
+from shardscore.storage.readers.source import Batch, Problems, Source, checked
+from shardscore.storage.schema import Layout
+
+
+@dataclass
+class StagedRows:
+    given: Array
+    """As they were read: numbers, texts or encoded pictures."""
+    values: Array
+    """What the stages so far have made of them."""
+    rejected: Problems
+    columns: dict[str, Array] = field(default_factory=dict)
+    """What a stage wants kept with each row's result."""
+
+    @classmethod
+    def of(cls, given: Array, rejected: Problems) -> "StagedRows":
+        return cls(given, given, dict(rejected))
+
+    def through(self, stages: Iterable["Stage"]) -> "StagedRows":
+        for stage in stages:
+            stage(self)
+        return self
+
+
+Stage = Callable[[StagedRows], None]
+
+
+def input_stages(layout: Layout, threads: int) -> list[Stage]:
+    """After these, rows are texts, or numbers that are finite and in range."""
+    return [partial(decode, layout, threads), partial(check, layout.describe)]
+
+
+def decode(layout: Layout, threads: int, rows: StagedRows) -> None:
+    if rows.values.dtype == object and not layout.text:
+        rows.values = decode_pictures(rows.values[:, 0].tolist(), layout, rows.rejected, threads)
+
+
+def check(describe: Callable[[int], str], rows: StagedRows) -> None:
+    if rows.values.dtype != object:
+        rows.values = checked(rows.values, describe, rows.rejected)
+
+
+def staged(source: Source, stages: list[Stage] | None = None) -> Source:
+    """The source with its batches put through stages, by default its `input_stages`."""
+
+    def through(batch: Batch) -> Batch:
+        rows = StagedRows.of(batch.features, batch.problems)
+        rows.through(stages or input_stages(source.layout, reading_threads()))
+        return replace(batch, features=rows.values, problems=rows.rejected)
+
+    return replace(source, batches=lambda: map(through, source.batches()))

@@ -1,20 +1,19 @@
 """A job's encoder, which runs only on the rows whose features are not stored yet."""
 
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 import numpy as np
 import xxhash
 
-from shardscore.array_type import Array
 from shardscore.errors import DamagedFileError
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.own_model import OwnModel, as_strings
+from shardscore.jobs.plan import OwnRecord
+from shardscore.jobs.stages import Stage, StagedRows, check
 from shardscore.jobs.stages.feature_store import TRIAL_RECORD, FeatureStore
-from shardscore.jobs.user_model import OwnModel, as_strings
-from shardscore.models.own.trial import Encoder
-from shardscore.models.prediction import Prediction, Predictor
-from shardscore.storage.readers.source import check_width, checked
+from shardscore.storage.readers.source import check_width
 from shardscore.storage.records import encode_record, read_record
 
 KEY_COLUMN = "input_key"
@@ -60,48 +59,34 @@ def try_once(own: OwnModel) -> OwnRecord:
     return own.record
 
 
-def encode(own: OwnModel, stored: FeatureStore, rows: Array) -> Prediction:
-    """The columns `features` and KEY_COLUMN. New features are stored, and equal rows share one."""
+def encoder_stage(own: OwnModel, role: str) -> Stage:
+    """It stores new features, and equal rows share one."""
+    return partial(
+        _encode, own, own.cached_for_job(role, lambda: stored_features(own.job, own.record))
+    )
+
+
+def _encode(own: OwnModel, stored: FeatureStore, rows: StagedRows) -> None:
     trial = own.record.trial
     assert trial
-    keys = own.keys(rows)
-    features = np.zeros((len(rows), trial.width), trial.dtype)
-    columns = {"features": features, KEY_COLUMN: keys}
-    missing = np.flatnonzero(~stored.read(keys, features))
-    if len(missing) == 0:
-        return Prediction(None, columns)
+    keys = rows.columns[KEY_COLUMN] = own.keys(rows.given)
+    inputs = rows.values
+    features = rows.values = np.zeros((len(inputs), trial.width), trial.dtype)
+    done = stored.read(keys, features)
+    done[list(rows.rejected)] = True
+    if len(missing := np.flatnonzero(~done)) == 0:
+        return
     _, firsts, copy_of = np.unique(
         as_strings(keys[missing]), return_index=True, return_inverse=True
     )
     new = np.sort(missing[firsts])
-    made = Encoder(own.tried()).predict(rows if len(new) == len(rows) else rows[new], new)
-    features[new] = checked(
-        made.columns["features"], lambda _: "the encoder's output", made.rejected
-    )
+    made = StagedRows.of(*own.tried().features(inputs if len(new) == len(inputs) else inputs[new]))
+    check(lambda _: "the encoder's output", made)
+    features[new] = made.values
     originals = missing[firsts][copy_of]
     features[missing] = features[originals]
-    reasons = {int(new[at]): reason for at, reason in made.rejected.items()}
     good = np.delete(new, list(made.rejected))
     stored.add(keys[good], features[good])
+    reasons = {int(new[at]): reason for at, reason in made.rejected.items()}
     pairs = zip(missing.tolist(), originals.tolist(), strict=True)
-    rejected = {row: reasons[original] for row, original in pairs if original in reasons}
-    return Prediction(None, columns, rejected)
-
-
-class EncodingPredictor:
-    """A predictor that works on features, behind the encoder that makes them."""
-
-    def __init__(self, own: OwnModel, inner: Predictor) -> None:
-        self._own = own
-        self._inner = inner
-        self._stored = own.cached_for_job(
-            "test features", lambda: stored_features(own.job, own.record)
-        )
-
-    def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        encoded = encode(self._own, self._stored, features)
-        # Rejected rows stay in the batch as zeros, so that every row keeps its place.
-        inner = self._inner.predict(encoded.columns["features"], row_numbers)
-        columns = inner.columns | {KEY_COLUMN: encoded.columns[KEY_COLUMN]}
-        columns.pop("fingerprint", None)  # It is of the features, and not of the input.
-        return Prediction(inner.scores, columns, inner.rejected | encoded.rejected)
+    rows.rejected |= {row: reasons[original] for row, original in pairs if original in reasons}

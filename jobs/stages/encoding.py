@@ -1,80 +1,135 @@
-"""The steps that turn a training set into features: `encode` for each shard, then `prepare`."""
+"""Turning a training set into features: shards at submit, `encode` for each, and then `gather`."""
 
+import secrets
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 from msgspec.structs import replace
 
 from shardscore.array_type import Array
-from shardscore.errors import DamagedFileError, InputError
+from shardscore.errors import InputError
 from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.own_record import OwnRecord
-from shardscore.jobs.plan import Action, Model, Rows, Step
-from shardscore.jobs.stages.encoder import encode, stored_features, try_once
+from shardscore.jobs.own_model import OwnModel
+from shardscore.jobs.plan import GATHER, Action, KeyedRows, OwnRecord, Rows, Step, Unencoded
+from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.stages import StagedRows, input_stages, staged
+from shardscore.jobs.stages.encoder import encoder_stage, stored_features, try_once
+from shardscore.jobs.stages.feature_store import FeatureStore
 from shardscore.jobs.training_set import row_numbers
-from shardscore.jobs.user_model import OwnModel
 from shardscore.models.prediction import NO_DIRECTION, zero_rows
 from shardscore.storage.arrays import map_array, store_array
-from shardscore.storage.columns import to_numpy
-from shardscore.storage.readers.source import batch_rows
+from shardscore.storage.columns import to_arrow, to_numpy
+from shardscore.storage.readers.source import Batch, Source, batch_rows
 from shardscore.storage.records import read_record, write_record
-from shardscore.storage.schema import StoredArray
-from shardscore.storage.shards import read_shard
+from shardscore.storage.shards import read_shard, write_shard
 
-SHARD_FOLDER = "training_shards"
-"""The entry of `Model.details` that says where the rows to encode are."""
+_SHARD_BYTES, _SHARD_SECONDS = 2**25, 0.125
+_LEAST_SHARD_ROWS, _MOST_SHARD_ROWS = 32, 2**14
 
 
-def training_shard_path(folder: str, index: int) -> str:
+class TrainingShards:
+    """Takes a training set's batches, and writes the rows that have no stored features."""
+
+    def __init__(self, own: OwnModel, spec: JobSpec, source: Source) -> None:
+        own.set_up(spec, staged(source))
+        self.own = own
+        self._stored = stored_features(own.job, try_once(own)) if own.may_load else None
+        self._shard_rows = spec.shard_rows
+        self._width = source.layout.width
+        # A schedule's submit may be retried, and must not meet a dead attempt's shards.
+        self._folder = own.job.path(f"training/{secrets.token_hex(3)}")
+        self._waiting: list[tuple[Array, Array]] = []
+        self._rows_read = self._shards = self._size = 0
+
+    def add(self, batch: Batch) -> Array:
+        """Return the rows' keys."""
+        if self._waiting and self._waiting[0][0].dtype != batch.features.dtype:
+            self._write(least=1)  # Joined, their types and so their keys would change.
+        keys = self.own.keys(batch.features)
+        done = self._stored.read(keys) if self._stored else np.zeros(len(keys), np.bool_)
+        done[list(batch.problems)] = True
+        self._waiting.append((batch.features[~done], self._rows_read + np.flatnonzero(~done)))
+        self._rows_read += len(keys)
+        by_time = _SHARD_SECONDS / max(self.own.record.row_cost().seconds, 1e-9)
+        rows = min(by_time, _SHARD_BYTES / max(self._width, batch.row_bytes), _MOST_SHARD_ROWS)
+        self._size = self._shard_rows or max(_LEAST_SHARD_ROWS, int(rows))
+        if sum(len(numbers) for _, numbers in self._waiting) >= self._size:
+            self._write(least=self._size)
+        return keys
+
+    def _write(self, least: int) -> None:
+        rows, numbers = map(np.concatenate, zip(*self._waiting, strict=True))
+        while len(rows) >= least:
+            table = pa.table({"row": to_arrow(numbers[: self._size])})
+            path = _shard_path(self._folder, self._shards)
+            write_shard(self.own.job.store, path, rows[: self._size], table, {})
+            rows, numbers = rows[self._size :], numbers[self._size :]
+            self._shards += 1
+        self._waiting = [(rows, numbers)] if len(rows) else []
+
+    def finish(self, training: KeyedRows, validation: KeyedRows | None) -> Unencoded:
+        if self._waiting:
+            self._write(least=1)
+        return Unencoded(training, validation, self._folder, self._shards)
+
+
+def _shard_path(folder: str, index: int) -> str:
     return f"{folder}/{index:06}.parquet"
 
 
-def encode_shard(job: Job, index: int, context: StepContext) -> None:
-    """Store the shard's features. Its product lists the rows that the encoder rejected."""
+def encode_shard(job: Job, step: Step, context: StepContext) -> None:
+    """Store the shard's features. Its output lists the rows that were rejected."""
     model = job.plan.setup.model
-    step = Step(Action.ENCODE, index)
+    assert model.unencoded
     own = _tried_encoder(job, context)
-    path = training_shard_path(model.details[SHARD_FOLDER], index)
+    path = _shard_path(model.unencoded.folder, step.shard)
     try:
-        rows, table, _ = read_shard(job.store, path)
+        given, table, _ = read_shard(job.store, path)
     except FileNotFoundError:
-        if job.has(step):  # This is a late second delivery, and `prepare` has tidied up.
+        if job.has(step):  # This is a late second delivery, and `gather` has tidied up.
             return
         raise job.store.damaged(path, "missing") from None
     numbers = to_numpy(table["row"])
-    used = own.cached_for_job("rows in use", lambda: _rows_in_use(job, model)).take(
-        numbers, mode="clip"
-    )
-    rows, numbers = rows[used], numbers[used]
-    stored = own.cached_for_job("training features", lambda: stored_features(job, own.record))
-    rejected = {int(numbers[at]): why for at, why in encode(own, stored, rows).rejected.items()}
+    used = own.cached_for_job("rows in use", partial(_rows_in_use, job, model.unencoded))
+    used = used.take(numbers, mode="clip")
+    stages = *input_stages(model.layout, context.resources.threads), encoder_stage(own, "train")
+    rows = StagedRows.of(given[used], {}).through(stages)
+    rejected = {int(numbers[used][at]): why for at, why in rows.rejected.items()}
     _refuse_unless_dropped(job, rejected)
     write_record(job.store, job.output_path(step), list(rejected))
 
 
-def with_features(job: Job, context: StepContext) -> Model:
-    """The job's model, with features in the place of its training rows' keys."""
-    model = job.plan.setup.model
-    own = _tried_encoder(job, context)
-    assert model.training
-    gatherer = _Gatherer(job, own.record)
-    training = gatherer.gather(model.training)
-    validation = gatherer.gather(model.validation) if model.validation else None
-    job.store.delete_folder(model.details[SHARD_FOLDER])
+def gather(job: Job, context: StepContext) -> None:
+    """Write the job's setup with the features as its training set."""
+    setup = job.plan.setup
+    unencoded = setup.model.unencoded
+    assert unencoded
+    record = _tried_encoder(job, context).record
+    steps = (Step(Action.ENCODE, index) for index in range(unencoded.shards))
+    rejected = [row for step in steps for row in job.read_output(step, list[int])]
+    with_features = partial(_with_features, job, record, stored_features(job, record), rejected)
+    training, dropped = with_features(unencoded.training)
+    validation, also_dropped = (
+        with_features(unencoded.validation) if unencoded.validation else (None, 0)
+    )
     model = replace(
-        model,
+        setup.model,
+        own=record,
+        unencoded=None,
         training=training,
         validation=validation,
-        dropped_rows=model.dropped_rows + gatherer.dropped_rows,
-        details={name: value for name, value in model.details.items() if name != SHARD_FOLDER},
+        dropped_rows=setup.model.dropped_rows + dropped + also_dropped,
     )
-    return own.record.added_to(model)
+    write_record(job.store, job.output_path(GATHER), replace(setup, model=model))
+    job.store.delete_folder(unencoded.folder)
 
 
 def _tried_encoder(job: Job, context: StepContext) -> OwnModel:
     """If the submitter could not try it, the first worker's trial holds for all of them."""
-    own = OwnModel(job, OwnRecord.of(job.plan.setup.model), context)
+    own = OwnModel(job, job.plan.setup.model.own, context)
     if own.record.trial is None:
         path = job.work_path("encoder.json")
         if not job.store.exists(path):
@@ -83,9 +138,9 @@ def _tried_encoder(job: Job, context: StepContext) -> OwnModel:
     return own
 
 
-def _rows_in_use(job: Job, model: Model) -> Array:
+def _rows_in_use(job: Job, unencoded: Unencoded) -> Array:
     """A mask over the training input that ends in False, since a sample leaves rows out."""
-    sets = [rows for rows in (model.training, model.validation) if rows]
+    sets = filter(None, [unencoded.training, unencoded.validation])
     numbers = np.concatenate([row_numbers(job, rows) for rows in sets])
     is_used = np.zeros(numbers.max() + 2, np.bool_)
     is_used[numbers] = True
@@ -101,56 +156,39 @@ def _refuse_unless_dropped(job: Job, reasons: dict[int, str]) -> None:
         )
 
 
-class _Gatherer:
-    def __init__(self, job: Job, record: OwnRecord) -> None:
-        assert record.trial
-        self._job = job
-        self._stored = stored_features(job, record)
-        self._width = record.trial.width
-        self._dtype = np.dtype(record.trial.dtype)
-        steps = (Step(Action.ENCODE, index) for index in range(job.plan.shards_to_encode))
-        products = (read_record(job.store, job.output_path(step), list[int]) for step in steps)
-        self._rejected = [row for product in products for row in product or ()]
-        self.dropped_rows = 0
+def _with_features(
+    job: Job, record: OwnRecord, stored: FeatureStore, rejected: list[int], keyed: KeyedRows
+) -> tuple[Rows, int]:
+    """The rows that have usable features, and how many do not."""
+    spec = job.plan.setup.spec
+    trial = record.trial
+    assert trial
+    keys = map_array(job.store, keyed.keys)
+    numbers = row_numbers(job, keyed)
+    kept = ~np.isin(numbers, rejected)
 
-    def gather(self, keyed: Rows) -> Rows:
-        job = self._job
-        spec = self._job.plan.setup.spec
-        keys = map_array(job.store, keyed.features)
-        numbers = row_numbers(job, keyed)
-        kept = ~np.isin(numbers, self._rejected)
-        if "cosine" in spec.metrics and "none" in spec.scalings and kept.any():
-            zeros = []
-            start = 0
-            places = np.flatnonzero(kept)
-            for part in self._features(keys[kept]):
-                zeros += [int(places[start + at]) for at in zero_rows(part)]
-                start += len(part)
-            _refuse_unless_dropped(job, dict.fromkeys(numbers[zeros].tolist(), NO_DIRECTION))
-            kept[zeros] = False
-        if not kept.any():
-            raise InputError(f"The encoder gave usable features for no row of {spec.train}.")
-        keys = keys[kept]
-        self.dropped_rows = self.dropped_rows + int((~kept).sum())
-        shape = [len(keys), self._width]
-        features = store_array(job.store, lambda: self._features(keys), self._dtype, shape, job.pin)
-        if kept.all():
-            return replace(keyed, features=features)
-        labels = map_array(job.store, keyed.labels)[kept]
-        return Rows(features, self._store(labels), self._store(numbers[kept]))
+    def parts() -> Iterator[tuple[Array, Array]]:
+        places = np.flatnonzero(kept)
+        for start in range(0, len(places), size := batch_rows(trial.width)):
+            part = places[start : start + size]
+            yield part, stored.require(keys[part], trial)
 
-    def _features(self, keys: Array) -> Iterator[Array]:
-        size = batch_rows(self._width)
-        for start in range(0, len(keys), size):
-            part = keys[start : start + size]
-            features = np.empty((len(part), self._width), self._dtype)
-            if not self._stored.read(part, features).all():
-                raise DamagedFileError(
-                    f"Some stored features in {self._job.store.location} are damaged. Submit the "
-                    "job again, which encodes only their rows."
-                )
-            yield features
-
-    def _store(self, values: Array) -> StoredArray:
-        job = self._job
-        return store_array(job.store, lambda: [values], values.dtype, [len(values)], job.pin)
+    if spec.needs_directions:
+        zeros = [int(row) for part, features in parts() for row in part[zero_rows(features)]]
+        _refuse_unless_dropped(job, dict.fromkeys(numbers[zeros].tolist(), NO_DIRECTION))
+        kept[zeros] = False
+    if (count := int(kept.sum())) == 0:
+        raise InputError(f"The encoder gave usable features for no row of {spec.train}.")
+    features = store_array(
+        job.store,
+        lambda: (values for _, values in parts()),
+        np.dtype(trial.dtype),
+        [count, trial.width],
+        job.pin,
+    )
+    if kept.all():
+        return Rows(features, keyed.labels, keyed.positions), 0
+    labels = map_array(job.store, keyed.labels)[kept]
+    return Rows(features, job.store_array(labels), job.store_array(numbers[kept])), len(
+        kept
+    ) - count

@@ -15,9 +15,10 @@ import xxhash
 from shardscore.array_type import Array
 from shardscore.errors import DamagedFileError
 from shardscore.jobs.job import Job
-from shardscore.jobs.user_model import KEY_BYTES, as_strings
+from shardscore.jobs.own_model import KEY_BYTES, as_strings
+from shardscore.models.own.usage import TrialResult
 from shardscore.storage.ahead import map_ahead
-from shardscore.storage.arrays import map_array, store_array
+from shardscore.storage.arrays import map_array
 from shardscore.storage.records import read_record, write_record
 from shardscore.storage.schema import StoredArray
 
@@ -79,6 +80,16 @@ class FeatureStore:
             next_copy[rows] += 1
         return found
 
+    def require(self, keys: Array, trial: TrialResult) -> Array:
+        """The features of rows that have been encoded."""
+        features = np.empty((len(keys), trial.width), trial.dtype)
+        if not self.read(keys, features).all():
+            raise DamagedFileError(
+                f"Some stored features in {self._job.store.location} are damaged. Submit the job "
+                "again, which encodes only their rows."
+            )
+        return features
+
     def _open(self, block: int) -> Array | None:
         """A block's features, or None if lost. They are checked once, and not kept open."""
         path, array = self._blocks[block]
@@ -102,8 +113,7 @@ class FeatureStore:
         if len(keys) == 0:
             return
         job = self._job
-        shape = list(features.shape)
-        array = store_array(job.store, lambda: [features], features.dtype, shape, job.pin)
+        array = job.store_array(features)
         block = _Block(keys.tobytes(), array)
         path = f"{self._folder}/{xxhash.xxh3_128_hexdigest(block.keys + array.hash.encode())}.json"
         job.pin(path)

@@ -4,27 +4,26 @@ They go into the store for a fleet, or straight to this process.
 """
 
 import math
+import operator
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
 import msgspec
 import numpy as np
 import xxhash
-from msgspec import structs
 
 from shardscore.errors import DamagedFileError, InputError
 from shardscore.jobs.job import Job, stopping_on_error
 from shardscore.jobs.kinds import kind_of
-from shardscore.jobs.plan import Action, InputSummary, Plan, Setup, Step
+from shardscore.jobs.plan import Action, InputSummary, Plan, RowCost, Setup, State, Step
 from shardscore.jobs.results import FactFinder, discard_damaged_results
-from shardscore.jobs.shard import Piece, Shard, make_shard, whole_batch, write_shard
-from shardscore.jobs.submit.in_place import Ranges, as_scored, write_ranges
+from shardscore.jobs.shard import Piece, Shard, as_scored, make_shard, whole_batch, write_shard
+from shardscore.jobs.submit.in_place import Ranges, write_ranges
 from shardscore.models.folds import sample
 from shardscore.storage.ahead import map_ahead
 from shardscore.storage.readers import Request, Source, open_source
@@ -45,6 +44,8 @@ def most_shard_rows(setup: Setup, row_bytes: float) -> int:
     """Enough rows to dwarf a shard's fixed cost, and few enough to share out and to redo."""
     spec = setup.spec
     cost = kind_of(spec).row_cost(setup)
+    if setup.model.own:
+        cost = RowCost(*map(operator.add, cost, setup.model.own.row_cost()))
     outputs = cost.outputs + (len(setup.model.classes.values) if spec.probabilities else 0)
     rows = min(
         _MOST_ROWS,
@@ -142,7 +143,9 @@ class Feed:
         pieces = chosen_rows(source, setup)
         first = next(pieces)
         # A shard that is never stored can be larger, and more so in the caller's own array.
-        row_bytes = first.batch.row_bytes / (1 if workers else 8 if source.borrowed else 2)
+        row_bytes = max(first.batch.row_bytes, source.layout.width) / (
+            1 if workers else 8 if source.borrowed else 2
+        )
         self.shard_rows = plan.shard_rows if plan else most_shard_rows(setup, row_bytes)
         may_vary = not setup.spec.shard_rows and bool(source.layout.text or first.batch.columns)
         self.shard_bytes = plan.shard_bytes if plan else MOST_SHARD_BYTES if may_vary else None
@@ -179,9 +182,6 @@ class Feed:
         source = open_source(path, labels, msgspec.convert(plan.test_request, Request))
         if input_version(source) != plan.input_version:
             raise InputError(f"{lost}, and {path} has changed since it began. Run it again.")
-        source = replace(
-            source, layout=structs.replace(source.layout, slices=plan.test_layout.slices)
-        )
         return cls(job, source, plan.setup, plan.workers, plan)
 
     def missing_shards(self, present: set[int]) -> Iterator[tuple[int, Callable[[], Shard]]]:
@@ -261,7 +261,7 @@ def is_whole(job: Job) -> bool:
     """Discard any damaged results, and say whether the job has succeeded and lacks nothing."""
     discard_damaged_results(job)
     outcome = job.outcome()
-    if outcome and outcome.state == "succeeded" and len(job.done_shards()) == job.shard_count():
+    if outcome and outcome.state == State.SUCCEEDED and len(job.done_shards()) == job.shard_count():
         with suppress(DamagedFileError):
             return all(job.output(name) for name in outcome.checksums)
     return False

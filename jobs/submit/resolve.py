@@ -8,25 +8,17 @@ import msgspec
 
 from shardscore.errors import InputError, JobFailedError
 from shardscore.jobs.job import JOB_ID, Job
-from shardscore.jobs.kinds import KINDS, kind_of
-from shardscore.jobs.kinds.base import Kind
-from shardscore.jobs.kinds.own import INPUT_OPTIONS
+from shardscore.jobs.kinds import choose_kind, kind_of, options_in_use
+from shardscore.jobs.kinds.base import TRAINED
 from shardscore.jobs.measures.table import check_requirements
 from shardscore.jobs.options import clean_options, is_model_file, with_absolute_paths
-from shardscore.jobs.spec import JobSpec, Options, check_spec, flag
+from shardscore.jobs.spec import OPTIONS, Group, JobSpec, Options, check_spec, flag
 from shardscore.storage.store import Store
 
 _DEFAULTS = JobSpec()
-_TRAINING_OPTIONS = (
-    "train_labels",
-    "train_rows",
-    "train_per_class",
-    "validation_rows",
-    "folds",
-    "group",
-    "tune",
-)
-_ENCODER_OPTIONS = ("encoder", *INPUT_OPTIONS)
+_INPUT = {Group.ENCODER, Group.MODEL_INPUT}
+_OF_A_JOB = TRAINED - _INPUT | {Group.ENGINE, Group.NEIGHBOUR_OUTPUT}
+"""The options that are no part of a model, and so are not borrowed with it."""
 
 
 def resolve(
@@ -41,25 +33,34 @@ def resolve(
     if origin and not is_model_file(origin):
         earlier = _succeeded(store, origin, "model_from")
         options = _with_borrowed_model(options, earlier)
-    kind = _choose_kind(options, borrowed=earlier is not None)
+    kind = kind_of(earlier.spec) if earlier else choose_kind(options)
     options["model"] = kind.name
-    if origin and not earlier:
-        _refuse_changes(options, {"scale": "none"}, kind.fixed_options() if kind.trains else ())
-    if "scale" in kind.options:
+    if Group.SCALING in kind.groups:
+        if origin and not earlier:
+            _refuse_changes(options, {"scale": "none"}, _deciding(kind.groups - _INPUT))
         options.setdefault("scale", "none" if origin else kind.default_scaling)
     spec = msgspec.convert(options, JobSpec)
-    for name, purpose in _unused_options(spec, kind).items():
-        if getattr(spec, name) == getattr(_DEFAULTS, name) or options.get(name) == "none":
+    if (spec.train is None) == (origin is None) and (
+        spec.train or Group.TRAINING_SET in kind.groups
+    ):
+        raise InputError("Give either training data with --train, or a model with --model-from.")
+    if spec.encoder and not (spec.train or earlier):
+        raise InputError(
+            "--encoder makes the features of a model that is trained here. Give --train, or name "
+            "a job that had the encoder with --model-from."
+        )
+    in_use = options_in_use(spec)
+    for name in (name for name in options if name not in in_use and name != "model"):
+        if getattr(spec, name) == getattr(_DEFAULTS, name) or options[name] == "none":
             continue
-        if not drop_unused and name in given and given[name] is not None:
+        if not drop_unused and given.get(name) is not None:
+            purpose = OPTIONS[name].group.purpose
             raise InputError(f"{flag(name)} is for {purpose}. Use that, or drop {flag(name)}.")
         spec = msgspec.structs.replace(spec, **{name: getattr(_DEFAULTS, name)})
-    if (spec.train is None) == (origin is None) and (kind.trains or spec.train):
-        raise InputError("Give either training data with --train, or a model with --model-from.")
     if spec.name and is_reserved_name(spec.name):
-        raise InputError(f"--name {spec.name} would be taken for another job. Choose another.")
-    if spec.test is None and kind.needs_test_set(spec):
-        raise InputError("Give the rows to score with --test, or predict --train with --folds 5.")
+        raise InputError(f"`--name {spec.name}` would be taken for another job. Choose another.")
+    if spec.test is None and Group.GATES in kind.groups and not spec.folds:
+        raise InputError("Give the rows to score with --test, or predict --train with `--folds 5`.")
     check_spec(spec)
     check_requirements(spec, [])
     return spec, earlier
@@ -70,52 +71,28 @@ def is_reserved_name(name: str) -> bool:
     return name in ("latest", "pinned") or bool(JOB_ID.fullmatch(name))
 
 
-def _choose_kind(options: Options, *, borrowed: bool) -> Kind:
-    named = options.get("model")
-    for kind in () if borrowed else KINDS.values():
-        if kind.claims(options):
-            if named not in (None, kind.name):
-                raise InputError(f"--model {named} does not go with the other options. Drop it.")
-            return kind
-    choices = [name for name, kind in KINDS.items() if kind.trains or borrowed]
-    if options.get("model_from") and not borrowed:
-        raise InputError(f"--model-from {options['model_from']} is not a job or a model's file.")
-    if named not in (None, *choices):
-        raise InputError(f"--model cannot be {named!r}. Choose from {', '.join(choices)}.")
-    return KINDS[named or _DEFAULTS.model]
-
-
-def _unused_options(spec: JobSpec, kind: Kind) -> dict[str, str]:
-    """The options that would do nothing in this job, each with what it is for."""
-    unused = {
-        name: f"--model {other.name}" if other.trains else other.purpose
-        for other in reversed(KINDS.values())
-        for name in other.options
-        if name not in kind.options
-    }
-    unused |= kind.unused_options(spec)
-    if spec.model_from or not kind.trains:
-        unused |= dict.fromkeys(set(_TRAINING_OPTIONS) - set(kind.options), "training with --train")
-    for name in unused.keys() & INPUT_OPTIONS:
-        unused[name] = "an --encoder, or a model of your own"
-        if spec.encoder:
-            del unused[name]
-    if not spec.holds_out_rows:
-        unused["group"] = "--folds, --tune or --validation-rows"
-    return unused
+def _deciding(groups: set[Group]) -> list[str]:
+    """The options of these groups that decide what a model is."""
+    return [name for name, option in OPTIONS.items() if option.group in groups - _OF_A_JOB]
 
 
 def _with_borrowed_model(options: Options, earlier: Job) -> Options:
     kind = kind_of(earlier.spec)
-    if earlier.spec.prediction or earlier.spec.scores:
-        raise InputError(f"Job {earlier.id} judged given predictions, so it has no model to use.")
-    names = {"model", "image_size", *kind.options, *_ENCODER_OPTIONS} - {"neighbours", "engine"}
+    if Group.MODEL not in kind.groups:
+        raise InputError(
+            f"Job {earlier.id} came from `shardscore {kind.command}`, so it has no model to use."
+        )
+    names = ["model", "image_size", *_deciding(kind.groups)]
     inherited = {name: getattr(earlier.spec, name) for name in names}
-    _refuse_changes(options, inherited, ("model", *_ENCODER_OPTIONS, *kind.fixed_options()))
+    _refuse_changes(
+        options,
+        inherited,
+        ["model", *_deciding((kind.groups | _INPUT).difference(kind.adjustable))],
+    )
     return inherited | options | {"model_from": earlier.id}
 
 
-def _refuse_changes(options: Options, settled: Options, fixed: tuple[str, ...]) -> None:
+def _refuse_changes(options: Options, settled: Options, fixed: list[str]) -> None:
     for name in fixed:
         if name in options and options[name] != settled.get(name, getattr(_DEFAULTS, name)):
             raise InputError(f"{flag(name)} cannot change the model of --model-from. Drop it.")

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -12,19 +13,122 @@ import numpy as np
 
 from shardscore.errors import InputError, StoreError
 from shardscore.jobs.context import StepContext
+from shardscore.jobs.fitting import needs_validating, trials, with_fits
 from shardscore.jobs.job import Job, new_job_id, stopping_on_error
 from shardscore.jobs.kinds import kind_of
 from shardscore.jobs.measures.table import check_gates
-from shardscore.jobs.plan import InputSummary, Plan, Setup
-from shardscore.jobs.spec import DATA_OPTIONS, Options
+from shardscore.jobs.own_model import OwnModel
+from shardscore.jobs.plan import InputSummary, Model, Plan, Setup
+from shardscore.jobs.spec import DATA_OPTIONS, Group, JobSpec, Options
 from shardscore.jobs.submit.feed import Feed, OnStep, input_version
 from shardscore.jobs.submit.resolve import resolve
-from shardscore.jobs.submit.submission import Submission
+from shardscore.jobs.submit.training import store_training
 from shardscore.models.compute import machine
 from shardscore.models.compute.resources import Resources
+from shardscore.storage.readers import Request, Source, open_source
+from shardscore.storage.readers.source import raise_if_ambiguous
 from shardscore.storage.records import write_record
+from shardscore.storage.schema import Layout
 from shardscore.storage.store import Store
 from shardscore.version import VERSION
+
+
+def request_for(spec: JobSpec, role: str, layout_to_match: Layout | None) -> Request:
+    """What the options say about reading the training or the test set."""
+    height, _, width = (spec.image_size or "").partition("x")
+    return Request(
+        role=role,
+        label=spec.label
+        or (layout_to_match.label if layout_to_match and layout_to_match.named else None),
+        ids=spec.id,
+        features=spec.features,
+        slices=spec.slice,
+        decimal=spec.decimal,
+        encoding=spec.encoding,
+        layout_to_match=layout_to_match,
+        join=spec.join,
+        group=spec.group_column if role == "train" else None,
+        with_all_ids=role == "train" and spec.holds_out_rows and not spec.group,
+        ignore=spec.ignore,
+        header=None if spec.header is None else spec.header == "yes",
+        accept=spec.accept,
+        image_size=(int(height), int(width)) if height else None,
+    )
+
+
+@dataclass
+class Submission:
+    job: Job
+    spec: JobSpec
+    data: Mapping[str, Any]
+    """The data options as they were given: paths, or objects in memory."""
+    context: StepContext
+    earlier: Job | None = None
+    """The job whose model this one borrows."""
+    test_request: Request | None = None
+    """How the test set was opened. The plan keeps it, so that it can be read again."""
+
+    def model_and_test(self) -> tuple[Setup, Source | None]:
+        """Store or borrow what the model needs, and open the test set if it is to be looked at."""
+        if self.earlier:
+            model, test = self._borrowed(self.earlier)
+        elif self.spec.train:
+            model, test = self._trained()
+        else:
+            model, test = kind_of(self.spec).adopt(self.job, self.spec, self.context, self.test_set)
+        setup = with_fits(self.job, Setup(self.spec, model))
+        check_gates(setup)
+        return setup, test
+
+    def open(self, role: str, layout_to_match: Layout | None, **changes: Any) -> Source:
+        """Open the training or the test set. `changes` are to the fields of its `Request`."""
+        request = replace(request_for(self.spec, role, layout_to_match), **changes)
+        if role == "test" or self.spec.has_no_test_set:
+            self.test_request = request
+        return open_source(self.data[role], self.data[f"{role}_labels"], request)
+
+    def test_set(self, layout_to_match: Layout | None, **changes: Any) -> Source | None:
+        """The test set, with no doubts left. None if it is not to be looked at yet."""
+        if self.data["test"] is None:
+            return None
+        test = self.open("test", layout_to_match, **changes)
+        raise_if_ambiguous(test.doubts)
+        return test
+
+    def _trained(self) -> tuple[Model, Source | None]:
+        """Cheap mistakes come first."""
+        spec = self.spec
+        labelled = Group.LABELS in kind_of(spec).groups
+        encoder = OwnModel.store(self.job, spec.encoder, self.context) if spec.encoder else None
+        changes = encoder.record.request_changes(spec) if encoder else {}
+        changes["labels_optional"] = not labelled
+        train = self.open("train", None, **changes)
+        wanted = [spec.group_column, *((*spec.slice, *spec.id) if spec.has_no_test_set else ())]
+        found = {name.casefold() for name in train.layout.passed}
+        for name in (name for name in wanted if name and name.casefold() not in {*found, "none"}):
+            raise InputError(
+                f"{train.name} has no column {name!r}. "
+                "Each of --group, --slice and --id must name a column of a table."
+            )
+        test = train if spec.has_no_test_set else None
+        if self.data["test"] is not None:
+            test = self.open("test", train.layout, **changes)
+        doubts = [*train.doubts, *(test.doubts if test else ())]
+        return store_training(self.job, train, spec, doubts, encoder, labelled=labelled), test
+
+    def _borrowed(self, earlier: Job) -> tuple[Model, Source | None]:
+        model = earlier.model
+        if earlier.spec.has_no_test_set:  # Its fitted models each lack a fold.
+            model = msgspec.structs.replace(model, fitted=[])
+        for path in (*model.paths, *model.fitted):
+            self.job.pin(path)
+            if path not in model.fitted and not self.job.store.exists(path):
+                raise InputError(f"Job {earlier.id} has lost {path}. Give its data with --train.")
+        if model.own is None:
+            return model, self.test_set(model.layout)
+        if (own := OwnModel(self.job, model.own, self.context)).may_load:
+            own.require_as_tried()
+        return model, self.test_set(model.layout, **model.own.request_changes(self.spec))
 
 
 class _SubmittedByRivalError(StoreError):
@@ -108,8 +212,7 @@ def validate_submission(
         submission.data = {**submission.data, "test": None}
     with job.owned(runs_it=False):
         try:
-            prepared = kind_of(submission.spec).submit(submission)
-            check_gates(Setup(submission.spec, prepared.model))
+            submission.model_and_test()
         finally:
             store.delete_folder(job.folder)
 
@@ -163,30 +266,31 @@ def _make_plan(
 ) -> tuple[Plan, Feed]:
     job = submission.job
     spec = submission.spec
-    prepared = kind_of(spec).submit(submission)
-    check_gates(Setup(spec, prepared.model))
-    assert prepared.test
+    setup, test = submission.model_and_test()
+    assert test
     if spec.baseline:
         if not Job(job.store, spec.baseline).model.classes.values:
-            raise InputError(f"--baseline {spec.baseline} made no predictions. Name another job.")
+            raise InputError(f"`--baseline {spec.baseline}` made no predictions. Name another job.")
         job.pin(f"jobs/{spec.baseline}")
-    setup = Setup(spec, prepared.model)
+    model = setup.model
     attempt = secrets.token_hex(3)
-    feed = Feed(job, prepared.test, setup, workers)
+    feed = Feed(job, test, setup, workers)
     from_memory = any(str(path).startswith("memory://") for path in spec.scored_data)
     plan = Plan(
         version=VERSION,
         started=started,
         setup=setup,
-        needs_preparing=prepared.needs_preparing,
-        shards_to_encode=prepared.shards_to_encode,
-        test_layout=prepared.test.layout,
+        needs_preparing=bool(
+            model.unencoded or model.hints or spec.tune or needs_validating(setup)
+        ),
+        trials=len(trials(spec)),
+        test_layout=test.layout,
         test_request=msgspec.to_builtins(submission.test_request),
         shard_rows=feed.shard_rows,
         shard_bytes=feed.shard_bytes,
         expected_rows=feed.expected_rows,
         workers=feed.workers,
-        input_version=None if from_memory else input_version(prepared.test),
+        input_version=None if from_memory else input_version(test),
         attempt=attempt,
         workspace=f"attempt-{attempt}/" if scheduled else "",
     )

@@ -3,7 +3,8 @@
 import shlex
 from collections import defaultdict
 from contextlib import closing
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +14,13 @@ from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.jobs.job import Job
 from shardscore.jobs.labels import LabelBook, check_classes, in_order, numeric_value
-from shardscore.jobs.plan import Model, Rows, ValueRange, model_path
+from shardscore.jobs.own_model import OwnModel
+from shardscore.jobs.plan import KeyedRows, Model, Rows, ValueRange, model_path
 from shardscore.jobs.samples import value_range, widest_range
 from shardscore.jobs.shard import cast_ids, id_values, slice_values
 from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.stages import Stage, check, staged
+from shardscore.jobs.stages.encoding import TrainingShards
 from shardscore.models.folds import (
     grouped_folds,
     per_class,
@@ -49,15 +53,24 @@ class TrainingInput(NamedTuple):
 
 
 def store_training(
-    job: Job, source: Source, spec: JobSpec, doubts: list[Doubt], *, labelled: bool = True
+    job: Job,
+    source: Source,
+    spec: JobSpec,
+    doubts: list[Doubt],
+    encoder: OwnModel | None,
+    *,
+    labelled: bool,
 ) -> Model:
     """Store the rows under a hash of their content, so that later jobs find them there.
 
     Nothing is stored while there are `doubts`, to which this adds any about the labels.
     """
-    with closing(Spool(borrowed=source.borrowed)) as spool:
+    with closing(Spool(borrowed=source.borrowed and not encoder)) as spool:
         try:
-            read = read_training(source, spec, spool, labelled=labelled)
+            if encoder:
+                raise_if_ambiguous(source.doubts)  # They may be why its trial would fail.
+            shards = TrainingShards(encoder, spec, source) if encoder else None
+            read = read_training(source, spec, spool, shards, labelled=labelled)
         except InputError:
             raise_if_ambiguous(doubts)  # They may be its cause.
             raise
@@ -77,29 +90,31 @@ def store_training(
         labels = indexes.astype(np.min_scalar_type(len(classes))).take(codes)
         folds = _deal_folds(read, labels, train, spec)
 
-        def store(values: Array) -> StoredArray:
-            return store_array(job.store, lambda: [values], values.dtype, [len(values)], job.pin)
+        def stored(chosen: Array) -> tuple[StoredArray, StoredArray, StoredArray | None]:
+            shape = [int(np.count_nonzero(chosen)), spool.width]
+            values = store_array(job.store, lambda: spool.rows(chosen), spool.dtype, shape, job.pin)
+            if shape[0] == len(chosen):
+                return values, job.store_array(labels), None
+            return values, job.store_array(labels[chosen]), job.store_array(np.flatnonzero(chosen))
 
-        def store_rows(chosen: Array) -> Rows:
-            count = int(np.count_nonzero(chosen))
-            shape = [count, source.layout.width]
-            features = store_array(
-                job.store, lambda: spool.rows(chosen), spool.dtype, shape, job.pin
-            )
-            if count == len(chosen):
-                return Rows(features, store(labels), None)
-            return Rows(features, store(labels[chosen]), store(np.flatnonzero(chosen)))
-
+        validation = stored(held_out) if held_out.any() else None
+        if shards:
+            keyed = KeyedRows(*stored(train)), validation and KeyedRows(*validation)
+            rows: dict[str, Any] = {"unencoded": shards.finish(*keyed), "own": shards.own.record}
+        else:
+            rows = {
+                "training": Rows(*stored(train)),
+                "validation": validation and Rows(*validation),
+            }
         return Model(
             layout=source.layout,
             classes=Labels(found.type, classes),
-            training=store_rows(train),
-            validation=store_rows(held_out) if held_out.any() else None,
+            **rows,
             dropped_rows=int(np.count_nonzero(codes < 0)),
             unsampled_rows=int(np.count_nonzero((codes >= 0) & ~train & ~held_out)),
             value_range=read.value_range,
             training_ids=None if read.ids is None else _store_ids(job, read.ids),
-            folds=None if folds is None else store(folds),
+            folds=None if folds is None else job.store_array(folds),
             largest_fold=0 if folds is None else int(np.bincount(folds[train]).max()),
         )
 
@@ -114,8 +129,8 @@ def _repeating_id_doubt(column: str, name: str) -> Doubt:
     return Doubt(
         f"The id {column!r} repeats in {name}, so a held-out row could be judged by a model that "
         "has seen others of its kind.",
-        f"Keep such rows together with --group {shlex.quote(column)}, or pass --group none if they "
-        "are independent.",
+        f"Keep such rows together with `--group {shlex.quote(column)}`, or pass `--group none` if "
+        "they are independent.",
     )
 
 
@@ -149,7 +164,7 @@ def _deal_folds(read: TrainingInput, labels: Array, train: Array, spec: JobSpec)
     if not count and not spec.has_no_test_set and spec.folds != "loo":
         return None
     units = np.arange(len(labels), dtype=np.int32) if read.groups is None else read.groups
-    what = "rows" if read.groups is None else f"values of --group {spec.group}"
+    what = "rows" if read.groups is None else f"values of `--group {spec.group}`"
     if (available := np.count_nonzero(np.bincount(units[train]))) < max(2, count):
         raise InputError(
             f"{max(2, count)} folds need as many {what}, but the training set has {available}. "
@@ -174,8 +189,10 @@ def _store_ids(job: Job, ids: pa.Table) -> str:
     return path
 
 
-def read_training(source: Source, spec: JobSpec, spool: Spool, *, labelled: bool) -> TrainingInput:
-    """The features go to the spool. With `--group`, that is the layout's last slice column."""
+def read_training(
+    source: Source, spec: JobSpec, spool: Spool, shards: TrainingShards | None, *, labelled: bool
+) -> TrainingInput:
+    """The features go to the spool or, for an encoder, the rows to shards and their keys to it."""
     book = LabelBook(source.name)
     parts = [np.empty(0, np.int32)]
     ranges = []
@@ -184,7 +201,9 @@ def read_training(source: Source, spec: JobSpec, spool: Spool, *, labelled: bool
     origin = ""
     rows_before = 0
     advice = "Check that it is the right data."
-    for batch in source.batches():
+    # The workers decode an encoder's pictures.
+    stages: list[Stage] | None = [partial(check, source.layout.describe)] if shards else None
+    for batch in staged(source, stages).batches():
         if batch.origin != origin:
             origin = batch.origin
             rows_before = 0
@@ -200,13 +219,13 @@ def read_training(source: Source, spec: JobSpec, spool: Spool, *, labelled: bool
                     "--drop-bad-training-rows, or choose other columns with --features and --label."
                 )
             codes[list(problems)] = -1
-        spool.add(batch.features)
+        spool.add(shards.add(batch) if shards else batch.features)
         parts.append(codes)
         ranges.append(value_range(batch.features, 2**12))
         for name in (*source.layout.ids, *source.layout.unused_ids):
             ids[name].append(id_values(batch.columns[name], name in batch.untyped))
-        if spec.group_column:
-            groups.append(slice_values(batch.columns[source.layout.slices[-1]], spec.group_column))
+        if group := source.layout.group:
+            groups.append(slice_values(batch.columns[group], group))
         rows_before += len(codes)
     codes = np.concatenate(parts)
     if codes.max(initial=-1) < 0:
@@ -235,7 +254,7 @@ def _label_codes(batch: Batch, book: LabelBook) -> Array:
 def _problems(batch: Batch, codes: Array, source: Source, spec: JobSpec) -> dict[int, str]:
     where = f" in column {source.layout.label!r}" if source.layout.label else ""
     problems = dict.fromkeys(np.flatnonzero(codes < 0).tolist(), f"no label{where}")
-    if "cosine" in spec.metrics and "none" in spec.scalings and not spec.encoder:
+    if spec.needs_directions and not spec.encoder:
         problems |= dict.fromkeys(zero_rows(batch.features).tolist(), NO_DIRECTION)
     return problems | batch.problems
 

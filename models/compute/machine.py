@@ -193,7 +193,7 @@ def usable_gpus(device: str) -> list[str]:
     why = "; ".join(sorted(set(filter(None, troubles.values()))))
     if not usable and device == "gpu":
         raise InputError(
-            f"There is no usable GPU: {why or why_none}. Use --device cpu or auto to go without."
+            f"There is no usable GPU: {why or why_none}. Use `--device cpu` or auto to go without."
         )
     if why:
         log.warning("Using %s, because %s.", "the other GPUs" if usable else "the CPU", why)

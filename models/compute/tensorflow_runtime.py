@@ -64,7 +64,7 @@ def run_on_device(resources: Resources, work: Callable[[], Out]) -> Out:
             why = error.message.strip().partition("\n")[0]
             if resources.device_required:
                 raise InputError(
-                    f"The GPU is full or in use ({why}). Free it, or use --device auto or cpu."
+                    f"The GPU is full or in use ({why}). Free it, or use `--device auto` or cpu."
                 ) from error
             log.warning("Using the CPU, because the GPU is full or in use (%s).", why)
             resources.device = "cpu"

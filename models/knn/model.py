@@ -11,7 +11,7 @@ from shardscore.models.compute.jit import inline, kernel
 from shardscore.models.compute.resources import Resources
 from shardscore.models.decision import leader
 from shardscore.models.knn.search import Neighbours
-from shardscore.models.prediction import NO_DIRECTION, Prediction, Votes
+from shardscore.models.prediction import NO_DIRECTION, About, Prediction, Votes
 
 _UNIFORM, _DISTANCE, _TEMPERATURE = range(3)
 _WEIGHT_NAMES = ("uniform", "distance", "temperature")
@@ -151,8 +151,8 @@ class NearestRows:
     find: Callable[[Array, Array], Neighbours]
     """From rows and their numbers, which tell their folds."""
 
-    def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        found = self.find(features, row_numbers)
+    def predict(self, features: Array, about: About) -> Prediction:
+        found = self.find(features, about["row"])
         columns = {"neighbours": found.rows, "distances": found.distances}
         return Prediction(None, columns, dict.fromkeys(found.directionless.tolist(), NO_DIRECTION))
 
@@ -166,8 +166,8 @@ class KnnClassifier:
     rules: VotingRules
     resources: Resources
 
-    def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        found = self.nearest.predict(features, row_numbers)
+    def predict(self, features: Array, about: About) -> Prediction:
+        found = self.nearest.predict(features, about)
         rows, distances = found.columns["neighbours"], found.columns["distances"]
         votes, winners = vote(
             self.labels, self.class_weights, rows, distances, self.rules, self.resources
@@ -175,5 +175,6 @@ class KnnClassifier:
         k = self.rules.variants[0][0]
         columns = {f"prediction_{at}": winners[at] for at in range(1, len(winners))}
         columns |= {"neighbours": rows[:, :k], "distances": distances[:, :k]}
+        columns["nearest_distance"] = distances[:, 0]
         columns["repeat"] = np.equal(distances[:, 0], 0)
         return Prediction(votes, columns, found.rejected)

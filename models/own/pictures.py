@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardscore.array_type import Array
+from shardscore.resizing import resize_pixels
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -60,17 +61,7 @@ def convert(rows: Array, have: PictureShape, want: PictureShape) -> Array:
         grey = (pictures @ _LUMA)[..., None]
         pictures = grey.round().astype(rows.dtype) if rows.dtype.kind in "iu" else grey
     if want.height and want.width and (want.height, want.width) != (have.height, have.width):
-        pictures = np.stack([_resize(picture, want.height, want.width) for picture in pictures])
+        pictures = resize_pixels(pictures, (want.height, want.width))
     if want.channels == 3 and have.channels == 1:
         pictures = pictures.repeat(3, axis=3)
     return pictures.transpose(0, 3, 1, 2) if want.channels_first else pictures
-
-
-def _resize(picture: Array, height: int, width: int) -> Array:
-    from PIL import Image
-
-    if picture.dtype != np.uint8:
-        picture = picture.astype(np.float32)
-    planes = [Image.fromarray(plane) for plane in picture.transpose(2, 0, 1)]
-    resized = [plane.resize((width, height), Image.Resampling.BILINEAR) for plane in planes]
-    return np.stack([np.asarray(plane) for plane in resized], axis=2)

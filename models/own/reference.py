@@ -80,7 +80,7 @@ def require_allowed(reference: str, allowed_python: Collection[str]) -> None:
         raise InputError(
             f"{reference} needs the Python module {module!r}, which this process may not import. "
             f"If you trust it, start workers with `shardscore worker --allow-python {module}`. For "
-            f"a job that runs here, pass --allow-python {module}."
+            f"a job that runs here, pass `--allow-python {module}`."
         )
 
 

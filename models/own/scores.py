@@ -1,15 +1,15 @@
 """Scores that were made elsewhere, by a user's model or in a file, as a job's predictions."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.models.own.usage import Reading
-from shardscore.models.prediction import Logits, Prediction
+from shardscore.models.prediction import About, Logits, Prediction
 
 _LEAST_TOLERANCE = 0.01  # Wide enough for the rounding of float16 and of quantised models.
 _LOWEST_LOGIT = -1e30  # Stands in for -inf, as in the logarithm of a probability of 0.
-NO_PREDICTION = -1
-"""In place of a class's index, where the highest score is to win."""
 
 
 def are_fractions(values: Array) -> Array:
@@ -71,13 +71,11 @@ def _softmax(logits: Array) -> Array:
     return np.asarray(shares / shares.sum(axis=1, keepdims=True))
 
 
+@dataclass(frozen=True)
 class GivenPredictions:
-    """Predictions that already exist. A row holds its class's index, and then any scores."""
+    """Predictions that already exist. Their features are their scores."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
+    reading: Reading
 
-    def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        answers = features[:, 0].astype(np.int32)
-        given = None if (answers == NO_PREDICTION).any() else answers
-        return read_scores(features[:, 1:].astype(np.float64), given, self._reading, {})
+    def predict(self, features: Array, about: About) -> Prediction:
+        return read_scores(features.astype(np.float64), about.get("answer"), self.reading, {})

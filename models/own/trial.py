@@ -13,7 +13,7 @@ from shardscore.models.own.batches import BatchRunner, Outputs
 from shardscore.models.own.forms.base import LoadedModel, model_error
 from shardscore.models.own.scores import are_fractions, are_probabilities, read_scores
 from shardscore.models.own.usage import ModelSetup, Reading, TrialResult
-from shardscore.models.prediction import Prediction
+from shardscore.models.prediction import About, Prediction
 
 TRIAL_ROWS = 32
 _TRIAL_PICTURES = 8
@@ -22,7 +22,7 @@ _SIGNATURE_COLUMNS = 64
 _BATCHES = 2  # The first is slow, so only the second shows what a row costs.
 _NOT_PROBABILITIES = (
     "the model's outputs are not probabilities, as they were in its trial; if they are logits, "
-    "give --model-scores logits"
+    "give `--model-scores logits`"
 )
 
 
@@ -55,7 +55,7 @@ def try_model(
                 setup = flat
                 outputs = flat_outputs
     except InputError as error:
-        raise InputError(f"Cannot use {name}: {error}") from None
+        raise InputError(f"Cannot use {name}: {error.message}") from None
     if not outputs.parts:
         assert outputs.first_error
         headline = f"{name} failed on each of the {len(rows)} rows that it was tried on"
@@ -134,13 +134,19 @@ class TriedModel:
             raise model_error(f"{self._name} now fails even on a row of its trial", error)
         return outputs.gathered(len(rows), self.trial.width, self.trial.dtype), outputs.raised
 
+    def features(self, rows: Array) -> tuple[Array, dict[int, str]]:
+        """An encoder's values for each row, and the rows that it could not encode."""
+        values, rejected = self.outputs(rows)
+        _reject_unless_finite(values, rejected)
+        return values, rejected
+
 
 class OwnClassifier:
     def __init__(self, model: TriedModel, reading: Reading) -> None:
         self._model = model
         self._reading = reading
 
-    def predict(self, features: Array, row_numbers: Array) -> Prediction:
+    def predict(self, features: Array, about: About) -> Prediction:
         reading = self._reading
         answers = None
         values, rejected = self._model.outputs(features)
@@ -168,16 +174,6 @@ class OwnClassifier:
                 "score, say which kind with --model-scores."
             )
         return np.asarray(classes, np.int32)
-
-
-class Encoder:
-    def __init__(self, model: TriedModel) -> None:
-        self._model = model
-
-    def predict(self, features: Array, row_numbers: Array) -> Prediction:
-        values, rejected = self._model.outputs(features)
-        _reject_unless_finite(values, rejected)
-        return Prediction(None, {"features": values}, rejected)
 
 
 def _reject_unless_finite(values: Array, rejected: dict[int, str]) -> None:

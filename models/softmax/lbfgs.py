@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardscore.array_type import Array
-from shardscore.models.softmax.objective import Examples, State
+from shardscore.models.softmax.objective import Examples, Iterate
 from shardscore.models.softmax.preconditioner import Preconditioner
 
 _MOST_TRIALS = 50
@@ -29,7 +29,9 @@ class _Probe(NamedTuple):
     slope: float
 
 
-def search_line(evaluate: Callable[[Array], State], start: State, direction: Array) -> State | None:
+def search_line(
+    evaluate: Callable[[Array], Iterate], start: Iterate, direction: Array
+) -> Iterate | None:
     """The state after the step, or None if no step helps."""
     first = short = _Probe(0.0, start.value, float(np.vdot(start.gradient, direction)))
     if not -np.inf < first.slope < 0:
@@ -76,7 +78,7 @@ class Stopping(NamedTuple):
 
 
 class Solution(NamedTuple):
-    state: State
+    state: Iterate
     history: list[float]
     """The objective at each iteration."""
     converged: bool
@@ -107,15 +109,15 @@ class _Solver:
         self.history: list[float] = []
         self.converged = False
 
-    def evaluate(self, point: Array) -> State:
+    def evaluate(self, point: Array) -> Iterate:
         self._preconditioner.passes += 1
         evaluation = self._examples.evaluate(point, self.dtype)
         pull = self._penalty * point
         value = evaluation.loss + float(np.vdot(pull, point)) / 2
         noise = 10 * float(np.finfo(self.dtype).eps) * value
-        return State(point, value, evaluation.gradient + pull, evaluation, noise)
+        return Iterate(point, value, evaluation.gradient + pull, evaluation, noise)
 
-    def descend(self, state: State, stopping: Stopping) -> State:
+    def descend(self, state: Iterate, stopping: Stopping) -> Iterate:
         """Iterate until the gap is closed, or until this precision can gain no more."""
         pairs = deque[tuple[Array, Array, float]](maxlen=_MEMORY)
         polishing = _POLISHING_STEPS if self._preconditioner.is_small else 0
@@ -155,7 +157,7 @@ class _Solver:
             self.history.append(state.value)
         return state
 
-    def _ridge(self, state: State) -> Array:
+    def _ridge(self, state: Iterate) -> Array:
         """The curvature that each feature, and then the bias, can be relied on to have.
 
         Where the penalty is next to nothing, a trace of one row's loss stands in for it. The bias

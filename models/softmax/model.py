@@ -17,7 +17,7 @@ from shardscore.models.compute.jit import kernel
 from shardscore.models.compute.resources import Resources
 from shardscore.models.compute.simd import load8, loadable
 from shardscore.models.fingerprints import KnownRows, fingerprints
-from shardscore.models.prediction import Logits, Prediction
+from shardscore.models.prediction import About, Logits, Prediction
 
 _MOST_WEIGHTS_IN_FLOAT64 = 512  # Up to here, float32 would save next to nothing.
 _WIDEST_ERROR = 0.005  # For the bound on a logit. Real errors are hundreds of times smaller.
@@ -37,7 +37,7 @@ class SoftmaxModel:
         if weights.size > _MOST_WEIGHTS_IN_FLOAT64:
             self._first = _Multiplier(weights, bias, np.float32)
 
-    def predict(self, features: Array, row_numbers: Array) -> Prediction:
+    def predict(self, features: Array, about: About) -> Prediction:
         columns = {"fingerprint": fingerprints(features, self._resources)}
         if self._known_rows:
             columns["repeat"] = self._known_rows.contain(columns["fingerprint"])

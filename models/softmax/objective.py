@@ -176,7 +176,7 @@ def _to_slopes(
     return loss, is_right
 
 
-class State(NamedTuple):
+class Iterate(NamedTuple):
     """The objective at a point, penalty included."""
 
     point: Array

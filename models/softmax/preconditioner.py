@@ -11,7 +11,7 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.models.softmax.curvature import AxisCurvature, Sample, WholeHessian
-from shardscore.models.softmax.objective import Examples, State
+from shardscore.models.softmax.objective import Examples, Iterate
 
 _ITERATION_COST = 4e7  # Of the Python around a pass.
 _PASSES_ON_CREDIT = 20  # Few problems take less.
@@ -43,7 +43,7 @@ class Preconditioner:
         assert self._curvature
         return self._curvature.divide(gradient)
 
-    def refresh(self, state: State, ridge: Array, dtype: Any) -> bool:
+    def refresh(self, state: Iterate, ridge: Array, dtype: Any) -> bool:
         """Prepare for an iteration. True if the new estimate outdates what L-BFGS has learnt."""
         iteration = self._iteration
         current = self._curvature
@@ -74,7 +74,7 @@ class Preconditioner:
         fits = self._width * self._classes <= _MOST_WHOLE_PARAMETERS
         return fits and self._whole_rows_and_cost()[1] <= self._budget() / 4
 
-    def _whole(self, state: State, ridge: Array, iteration: int) -> WholeHessian:
+    def _whole(self, state: Iterate, ridge: Array, iteration: int) -> WholeHessian:
         """If many iterations have not been enough, the sample lacks rows or the root precision."""
         rows, cost = self._whole_rows_and_cost(growth=2 ** (iteration // 10))
         qr_cost = 3 * self._classes * cost
@@ -85,7 +85,7 @@ class Preconditioner:
         sample = Sample(self._examples, misses, lengths, rows, np.float64)
         return WholeHessian(sample, state.point, ridge, by_qr=by_qr)
 
-    def _axes(self, state: State, ridge: Array, dtype: Any, iteration: int) -> AxisCurvature:
+    def _axes(self, state: Iterate, ridge: Array, dtype: Any, iteration: int) -> AxisCurvature:
         """If many iterations have not been enough, seek the rows that the last sample lacked."""
         width = self._width
         rows = _SAMPLE_ROWS

@@ -54,7 +54,7 @@ def train(
         else:
             weights, bias, fit_log = fit()
     if not all(np.isfinite(part).all() for part in (weights, bias, fit_log["objective"])):
-        raise InputError("Training diverged. Use --scale range, or a lower --learning-rate.")
+        raise InputError("Training diverged. Use `--scale range`, or a lower --learning-rate.")
     fit_log |= {"solver": recipe.solver, "device": resources.device}
     return weights, bias, fit_log | {"seconds": time.perf_counter() - started}
 

@@ -8,7 +8,7 @@ import click
 
 from shardscore.cli import fleet, jobs, schedule, score
 from shardscore.cli.options import settings_options
-from shardscore.errors import ShardscoreError
+from shardscore.errors import ShardscoreError, as_flags
 from shardscore.jobs.holds import lasting_holds
 from shardscore.text import printable
 from shardscore.version import VERSION
@@ -59,7 +59,7 @@ def invoke() -> int:
     except click.Abort as error:
         return _complain(" ".join(["Interrupted.", *getattr(error.__cause__, "__notes__", ())]), 1)
     except ShardscoreError as error:
-        return _complain(f"Error: {error.with_flags or error}", error.exit_code)
+        return _complain(f"Error: {as_flags(error.message)}", error.exit_code)
     except (TimeoutError, MemoryError) as error:
         return _complain(f"Error: {str(error) or 'Out of memory.'}", 1)
 

@@ -10,16 +10,11 @@ import click
 from shardscore import api
 from shardscore.cli import options as shared
 from shardscore.cli.compare import compare
-from shardscore.cli.listing import (
-    UNFINISHED,
-    UNIT_SECONDS,
-    list_jobs,
-    shards_in_words,
-    state_in_words,
-)
+from shardscore.cli.listing import UNIT_SECONDS, list_jobs, shards_in_words, state_in_words
 from shardscore.cli.options import cluster, setting
 from shardscore.cli.show import Destination, show
 from shardscore.errors import InputError, StoreError
+from shardscore.jobs.plan import UNFINISHED
 from shardscore.text import counted, percent, printable, tag_list
 
 _job_argument = click.argument("job")
@@ -38,7 +33,7 @@ def _show_status(job: api.JobHandle) -> None:
         headline.append(f"accuracy {percent(status['accuracy'])}")
     if status["gate_passed"]:
         headline.append("gate passed")
-    parts = [", ".join(headline), tag_list(status["tags"])]
+    parts: list[str | None] = [", ".join(headline), tag_list(status["tags"])]
     if status["gate_passed"] is False:
         with suppress(StoreError):
             gate = job.result().report["gate"]

@@ -6,7 +6,6 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 import click
 
@@ -16,18 +15,16 @@ from shardscore.cli.options import setting
 from shardscore.cli.show import show
 from shardscore.errors import InputError, StoreError
 from shardscore.jobs.job import Job, job_ids
-from shardscore.jobs.status import seconds_left, status_of
+from shardscore.jobs.plan import UNFINISHED, State
+from shardscore.jobs.status import Status, seconds_left, status_of
 from shardscore.storage import open_store
 from shardscore.storage.store import Store
 from shardscore.text import filled_table, percent, printable, tag_list
 
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-UNFINISHED = ("queued", "running")
 _GATE_WORDS = {None: "–", True: "passed", False: "FAILED"}
 _FRAME_SECONDS, _RATE_FRAMES = 1.0, 30
 _STOPPED_JOB_FRAMES = 10
-
-Status = dict[str, Any]
 
 
 @click.command("jobs")
@@ -128,14 +125,14 @@ class Watcher:
     def _status(self, job: Job) -> Status | None:
         """A job that failed or was cancelled may be resumed, so it is read again now and then."""
         is_due = self._frame % _STOPPED_JOB_FRAMES == 0
-        kept = ["succeeded"] if is_due else ["succeeded", "failed", "cancelled"]
+        kept = [State.SUCCEEDED] if is_due else [State.SUCCEEDED, State.FAILED, State.CANCELLED]
         if (known := self._statuses.get(job.id)) and known["state"] in kept:
             return known
         return status_of(job) if job.is_submitted() else None
 
     def _pace(self, status: Status, now: float) -> dict[str, str]:
         pace = {"rows/s": "", "left": ""}
-        if status["state"] != "running":
+        if status["state"] != State.RUNNING:
             self._progress.pop(status["job_id"], None)
             return pace
         job = Job(self._store, status["job_id"])

@@ -4,29 +4,25 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
-import msgspec
 
-from shardscore.jobs.kinds import KINDS
+from shardscore.jobs.kinds import KINDS, trained_kinds
 from shardscore.jobs.options import UNSPLIT_OPTIONS, choices
-from shardscore.jobs.spec import JobSpec, flag
+from shardscore.jobs.spec import FIELDS, OPTIONS, Group, flag, options_in
 from shardscore.settings import DEFAULT_BROKER, DEFAULT_STORE
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-_HEADINGS = {
-    "Data": "train test label id features ignore",
-    "Output": "out csv json probabilities neighbours slice top_n name tag tensorboard",
-    "Model": "model model_from scale class_weight",
-    "KNN": "k weights metric temperature ties engine",
-    "Choosing settings": "folds tune group validation_rows",
-    "Gates": "min_accuracy require positive baseline max_drop max_drift",
-    "Your own model": "encoder classes image_size input_scale input_mean input_std model_output "
-    "model_scores prediction scores allow_python",
-    "Softmax": "c solver epochs batch_size learning_rate tolerance",
-    "Reading files": "train_labels test_labels join accept header decimal encoding "
-    "drop_bad_training_rows max_rejected",
-    "Samples": "train_rows train_per_class test_rows seed",
-    "Running": "workers wait device in_place shard_rows job_file store broker",
-}
+
+
+class _HeadedOption(click.Option):
+    def __init__(self, *arguments: Any, group: Group, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.heading = group.heading
+
+
+def option(
+    name: str, text: str, group: Group = Group.RUNNING, **kind: Any
+) -> Callable[[Command], Command]:
+    return click.option(name, help=text, cls=_HeadedOption, group=group, **kind)
 
 
 def stacked(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -38,12 +34,12 @@ def stacked(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def _setting(name: str, text: str, **kind: Any) -> Any:
+def _setting(name: str, text: str, **kind: Any) -> Callable[[Command], Command]:
     def remember(context: click.Context, _: click.Parameter, value: Any) -> None:
         if value:
             context.meta[name] = value
 
-    return click.option(f"--{name}", help=text, expose_value=False, callback=remember, **kind)
+    return option(f"--{name}", text, expose_value=False, callback=remember, **kind)
 
 
 def setting(name: str) -> Any:
@@ -62,33 +58,38 @@ settings_options = stacked(
         metavar="PATH",
     ),
     _setting("broker", f"Redis. [default: $SHARDSCORE_BROKER, or {DEFAULT_BROKER}]", metavar="URL"),
-    _setting("json", "Print one JSON value and nothing else.", is_flag=True),
+    _setting("json", "Print one JSON value and nothing else.", group=Group.OUTPUT, is_flag=True),
+)
+out_options = stacked(
+    option(
+        "--out",
+        "Also put the outputs in this folder.",
+        Group.OUTPUT,
+        type=click.Path(),
+        metavar="DIR",
+    ),
+    option("--csv", "With --out: add the main output as CSV.", Group.OUTPUT, is_flag=True),
 )
 output_options = stacked(
-    click.option(
-        "--out", type=click.Path(), metavar="DIR", help="Also put the outputs in this folder."
-    ),
-    click.option("--csv", is_flag=True, help="With --out: add predictions.csv."),
-    click.option(
-        "--tensorboard",
-        is_flag=True,
-        help="With --out: add TensorBoard logs of softmax's training.",
+    out_options,
+    option(
+        "--tensorboard", "With --out: add logs of softmax's training.", Group.OUTPUT, is_flag=True
     ),
 )
-device_option = click.option(
+device_option = option(
     "--device",
+    "auto uses a GPU if there is one.",
     type=click.Choice(["auto", "cpu", "gpu"]),
     default="auto",
-    help="auto uses a GPU if there is one.",
 )
-allow_python_option = click.option(
+allow_python_option = option(
     "--allow-python",
+    "Let a stored job's python: model import this module. Repeatable.",
     multiple=True,
     metavar="MODULE",
-    help="Let a stored job's python: model import this module. Repeatable.",
 )
-workers_option = click.option(
-    "--workers", type=int, metavar="N", help="Go through a private Redis and N Celery workers."
+workers_option = option(
+    "--workers", "Go through a private Redis and N Celery workers.", type=int, metavar="N"
 )
 
 
@@ -96,60 +97,53 @@ def _completer(words: list[str]) -> Callable[[click.Context, click.Parameter, st
     return lambda context, option, start: [word for word in words if word.startswith(start)]
 
 
-def _job_option(field: msgspec.structs.FieldInfo) -> Any:
-    about = field.type.__metadata__[-1]
-    default = field.default
-    if isinstance(default, bool):
-        return click.option(flag(field.name), is_flag=True, default=None, help=about.description)
-    several = isinstance(default, tuple)
-    shown = ",".join(map(str, default)) if several else default
-    words = [] if about.title else choices(field.type)
-    if field.name == "model":
-        words = [name for name, kind in KINDS.items() if kind.trains]
-    kind = click.Choice(words) if words else None
+def _job_option(name: str) -> Any:
+    (group, text, metavar), field = OPTIONS[name], FIELDS[name]
+    if isinstance(field.default, bool):
+        return option(flag(name), text, group, is_flag=True, default=None)
+    several = isinstance(field.default, tuple)
+    shown = ",".join(map(str, field.default)) if several else field.default
+    words = trained_kinds() if name == "model" else choices(field.type)
+    kind = click.Choice(words) if words and not metavar else None
 
     def gather(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> Any:
-        return (values if field.name in UNSPLIT_OPTIONS else ",".join(values)) or None
+        return (values if name in UNSPLIT_OPTIONS else ",".join(values)) or None
 
-    return click.option(
-        flag(field.name),
-        type=click.Path(readable=False) if about.title in ("DATA", "FILE") else kind,
-        metavar=about.title,
+    return option(
+        flag(name),
+        text + ("" if shown in (None, "") else f" [default: {shown}]"),
+        group,
+        type=click.Path(readable=False) if metavar in ("DATA", "FILE") else kind,
+        metavar=metavar,
         multiple=several,
         callback=gather if several else None,
-        shell_complete=_completer(choices(field.type)) if about.title == "NAME" else None,
-        help=about.description + ("" if shown in (None, "") else f" [default: {shown}]"),
+        shell_complete=_completer(words) if metavar == "NAME" else None,
     )
 
 
-def some_job_options(wanted: Callable[[str], bool]) -> Callable[[Command], Command]:
-    fields = (field for field in msgspec.structs.fields(JobSpec) if wanted(field.name))
+def job_options(*commands: str, but: str = "") -> Callable[[Command], Command]:
+    """The options of the kinds that these commands start."""
+    groups = {group for kind in KINDS.values() if kind.command in commands for group in kind.groups}
     return stacked(
-        *map(_job_option, fields),
-        click.option(
+        *(_job_option(name) for name in options_in(groups) if name != but),
+        option(
             "--job-file",
+            "Job options; the command line overrides them.",
             type=click.Path(),
             metavar="TOML",
-            help="Job options; the command line overrides them.",
         ),
     )
 
 
-job_options: Callable[[Any], Any] = some_job_options(lambda name: True)
-
-
 class GroupedCommand(click.Command):
+    """Lists its many options under headings, the most used first."""
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = {
-            option.opts[-1].lstrip("-").replace("-", "_"): record
-            for option in self.get_params(ctx)
-            if (record := option.get_help_record(ctx))
-        }
-        sections = {
-            heading: [records.pop(name) for name in names.split() if name in records]
-            for heading, names in _HEADINGS.items()
-        }
-        for heading, rows in (sections | {"Other": list(records.values())}).items():
+        sections: dict[str, list[tuple[str, str]]] = {group.heading: [] for group in Group}
+        for option in self.get_params(ctx):
+            if record := option.get_help_record(ctx):
+                sections.setdefault(getattr(option, "heading", "Other"), []).append(record)
+        for heading, rows in sections.items():
             if rows:
                 with formatter.section(heading):
                     formatter.write_dl(rows)

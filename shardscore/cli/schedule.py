@@ -59,7 +59,7 @@ def _listing(described: list[dict[str, Any]]) -> str:
 @click.option(
     "--keep", type=int, metavar="N", help="Store only the last N runs and the pinned one."
 )
-@shared.some_job_options(lambda option: option != "name")
+@shared.job_options("run", "evaluate", but="name")
 @_named
 def add(name: str, job_file: str | None, **options: Any) -> None:
     """Add a schedule. Paths may hold {date}; `--baseline pinned` compares with its first good run.

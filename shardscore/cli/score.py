@@ -11,18 +11,9 @@ from shardscore.cli.options import GroupedCommand, cluster, setting
 from shardscore.cli.show import Destination, progress_bar, show
 from shardscore.errors import InputError
 
-_EVALUATE_OPTIONS = frozenset(
-    [
-        *("prediction", "scores", "classes", "model_scores"),
-        *("label", "test_labels", "join", "id", "slice", "header", "accept", "decimal", "encoding"),
-        *("max_rejected", "shard_rows", "probabilities", "top_n", "name", "tag"),
-        *("min_accuracy", "require", "positive", "baseline", "max_drop", "max_drift"),
-    ]
-)
-
 
 @click.command(cls=GroupedCommand)
-@shared.some_job_options(lambda name: name not in ("prediction", "scores"))
+@shared.job_options("run")
 @shared.workers_option
 @shared.device_option
 @shared.allow_python_option
@@ -45,8 +36,8 @@ def run(**options: Any) -> int:
 
 
 @click.command(cls=GroupedCommand)
-@shared.some_job_options(lambda name: name not in ("prediction", "scores"))
-@click.option("--wait", is_flag=True, help="Wait for the job and print its result.")
+@shared.job_options("run")
+@shared.option("--wait", "Wait for the job and print its result.", is_flag=True)
 @shared.output_options
 @shared.settings_options
 def submit(wait: bool, **options: Any) -> int:
@@ -72,19 +63,11 @@ def submit(wait: bool, **options: Any) -> int:
     return 0
 
 
-_SEARCH_OPTIONS = {
-    *("train", "test", "k", "metric", "scale", "engine", "test_rows", "seed"),
-    *("label", "id", "features", "ignore", "header", "accept", "image_size", "decimal", "encoding"),
-    *("encoder", "input_scale", "input_mean", "input_std", "model_output"),
-    *("drop_bad_training_rows", "max_rejected", "shard_rows", "name", "tag"),
-}
-
-
 @click.command(cls=GroupedCommand)
-@shared.some_job_options(_SEARCH_OPTIONS.__contains__)
+@shared.job_options("neighbours")
 @shared.workers_option
 @shared.device_option
-@shared.output_options
+@shared.out_options
 @shared.settings_options
 def neighbours(**options: Any) -> int:
     """Find each test row's nearest training rows; no labels are needed.
@@ -125,8 +108,8 @@ def demo(workers: int | None) -> None:
 
 @click.command(cls=GroupedCommand)
 @click.argument("file", type=click.Path(readable=False))
-@shared.some_job_options(_EVALUATE_OPTIONS.__contains__)
-@shared.output_options
+@shared.job_options("evaluate", but="test")
+@shared.out_options
 @shared.settings_options
 def evaluate(file: str, **options: Any) -> int:
     """Make a job of predictions that already exist.

@@ -21,6 +21,8 @@ from shardscore.jobs.reports.destination import check_out
 GATE_FAILED = 3
 _DOING = {
     Action.ENCODE: "Encoding",
+    Action.GATHER: "Encoding",
+    Action.TRIAL: "Tuning",
     Action.PREPARE: "Preparing",
     Action.FIT: "Training",
     Action.SCORE: "Scoring",

@@ -24,15 +24,7 @@ from shardscore.storage.readers.labelling import (
 from shardscore.storage.readers.listing import list_files
 from shardscore.storage.readers.named import fetch_named, is_named
 from shardscore.storage.readers.pictures import is_picture_name
-from shardscore.storage.readers.source import (
-    Batch,
-    Matrix,
-    Request,
-    Source,
-    Span,
-    finished,
-    no_ranges,
-)
+from shardscore.storage.readers.source import Batch, Matrix, Request, Source, Span, no_ranges
 from shardscore.storage.readers.sources import rows_of_table, with_names
 from shardscore.storage.schema import FileVersion, InputRange, Layout
 
@@ -65,9 +57,7 @@ def open_source(data: Any, labels: Any, request: Request) -> Source:
         source = rows
 
     def batches() -> Iterator[Batch]:
-        named = _with_training_names(
-            finished(source.batches(), source.layout), source.layout, request
-        )
+        named = _with_training_names(source.batches(), source.layout, request)
         return one_ahead(named) if in_files else named
 
     doubts = [*source.doubts, *sources.shape_doubts(source, request)]
@@ -83,7 +73,7 @@ def read_ranges(
     for found in ranges:
         files = [InputFile(version, found.folder) for version in found.files]
         if is_picture_name(files[0].name):
-            batches = picture_folder.picture_batches(data, files, layout, request)
+            batches = picture_folder.picture_batches(data, files, layout)
         else:
             span = Span(found.start, found.stop, found.rows)
             source = sources.follow(files[0], request, layout, span)
@@ -92,7 +82,7 @@ def read_ranges(
             labelling = _labelling_of(found, str(labels), request, layout)
             batches = labelling.label(batches, found.first_row, found.first_row + found.rows)
         rows = 0
-        for batch in _with_training_names(finished(batches, layout), layout, request):
+        for batch in _with_training_names(batches, layout, request):
             rows += len(batch.features)
             yield batch
         if rows != found.rows:

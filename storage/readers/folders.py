@@ -203,6 +203,6 @@ def other_splits(root: str, paths: list[str], role: str) -> dict[str, str]:
     if role not in found:
         raise InputError(
             f"{root or '.'} has the splits {', '.join(found)}, and none is named {role}. Name the "
-            "files of one, or read them all as one set with --accept splits."
+            "files of one, or read them all as one set with `--accept splits`."
         )
     return {path: "not in this split" for path, split in splits.items() if split != role}

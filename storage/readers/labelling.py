@@ -48,7 +48,7 @@ def choose_join(layout: Layout, labels: pa.Table, option: str | None, where: str
         ours = ColumnNames("The data", layout.columns).require(our_name, "Check --join.")
         alike = [name for name in labels.column_names if bare_name(name) == bare_name(ours)]
         theirs = ColumnNames(where, labels.column_names).require(
-            their_name or next(iter(alike), ours), "Name both columns, as in --join OURS=THEIRS."
+            their_name or next(iter(alike), ours), "Name both columns, as in `--join OURS=THEIRS`."
         )
         return Join((ours, theirs))
 
@@ -114,7 +114,7 @@ def check_order(
     repeat = ", and some of those repeat" if pair[0] == pair[1] and not is_unnamed(pair[0]) else ""
     raise InputError(
         f"The rows' {pair[0]!r} does not follow the order of {pair[1]!r} in {where}{repeat}. Match "
-        f"the labels by them with --join {option}, or row by row with --join order."
+        f"the labels by them with `--join {option}`, or row by row with `--join order`."
     )
 
 
@@ -140,7 +140,7 @@ class Labelling:
             if key and first != at and self._labels[first] != self._labels[at]:
                 raise InputError(
                     f"{self._where} gives {key!r} two different labels. Keep one, or match the "
-                    "labels row by row with --join order."
+                    "labels row by row with `--join order`."
                 )
         unpadded = {key.lstrip("0") or "0": at for key, at in places.items() if key[:1] == "0"}
         places.pop("", None)
@@ -181,7 +181,7 @@ class Labelling:
                 raise InputError(
                     f"No {self._join.key[0]} of {source.name} has a label in {self._where}, whose "
                     f"first is {next(iter(self._places), '')!r}. Check that the two belong "
-                    "together, or choose with --join COLUMN or --join order."
+                    "together, or choose with `--join COLUMN` or `--join order`."
                 )
 
         return replace(source, batches=batches)

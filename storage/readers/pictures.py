@@ -6,8 +6,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,8 +18,8 @@ from shardscore.storage.readers.source import (
     Matrix,
     Problems,
     Request,
-    raise_if_ambiguous,
 )
+from shardscore.storage.schema import Layout
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -34,6 +33,8 @@ _SUFFIX = re.compile(
     re.IGNORECASE,
 )
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_FEW_VALUES = 2**12
+_ORIENTATION_KEYS = {"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"}
 _DEEP_GREY_MODES = ("I", "I;16", "I;16B", "F")
 _ORIENTATION_TAG = 0x0112
 _SIDEWAYS = (5, 6, 7, 8)
@@ -102,7 +103,7 @@ def _size_doubt(where: str, usual: Sequence[int], other: Sequence[int]) -> Doubt
     return Doubt(
         f"Pictures differ in size: {where} has one of {shape_text(other)}, where others are "
         f"{shape_text(usual)}.",
-        f"Resize them all with --image-size {shape_text(usual)}, or go on with --accept shape.",
+        f"Resize them all with `--image-size {shape_text(usual)}`, or go on with `--accept shape`.",
     )
 
 
@@ -136,122 +137,70 @@ def _is_sideways(image: "Image") -> bool:
     return "exif" in image.info and image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
 
 
-def decode_pictures(
-    items: Sequence[Item],
-    load: Load[Item],
-    shape: list[int],
-    request: Request,
-    problems: Problems,
-    *,
-    where: str,
-    place: str = "",
-    threads: int = 1,
-) -> Matrix:
-    """A row of pixels for each picture. `place` goes into each reason."""
-    _silence_pillow()
-    pixels = np.zeros((len(items), *shape), np.uint8)
+def encoded_rows(contents: list[bytes | None]) -> Matrix:
+    """A row for each picture's own bytes. A missing one is empty."""
+    return np.array([content or b"" for content in contents], object).reshape(-1, 1)
 
-    def decode(rows: range) -> list[tuple[int, Matrix | _Header | str]]:
-        """Fill the rows of `pixels`, and return what does not fit there."""
-        misfits = []
+
+def decode_pictures(
+    items: Sequence[Any], layout: Layout, problems: Problems, threads: int, load: Load[Any] = bytes
+) -> Matrix:
+    """A row of pixels for each picture, in the layout's shape."""
+    _silence_pillow()
+    shape = layout.image_shape or [layout.width]
+    place = f" in column {layout.features[0][0]!r}" if layout.named else ""
+    pixels = np.zeros((len(items), math.prod(shape)), np.uint8)
+    deep: dict[int, Matrix] = {}
+
+    def decode(rows: range) -> None:
         for row in rows:
-            content = load(items[row])
-            if content and _decode_plain(content, pixels[row]):
-                continue
-            found = _decode(content, shape, resize=request.image_size is not None)
-            if isinstance(found, np.ndarray) and found.dtype == np.uint8:
+            found = _decode(load(items[row]), shape, resize=layout.resizes)
+            if isinstance(found, str):
+                problems.setdefault(row, found.format(place))
+            elif found.dtype == np.uint8:
                 pixels[row] = found
             else:
-                misfits.append((row, found))
-        return misfits
+                deep[row] = found
 
-    step = max(1, math.ceil(len(items) / threads))
-    parts = [range(len(items))[start : start + step] for start in range(0, len(items), step)]
-    misfits = [misfit for part in map_ahead(decode, parts, threads) for misfit in part]
-    for row, found in misfits:
-        if isinstance(found, str):
-            problems.setdefault(row, found + place)
-        elif isinstance(found, _Header):
-            if request.role == "train" and _sizes_are_in_doubt(request):
-                raise_if_ambiguous([_size_doubt(where, shape[:2], found.size)])
-            problems.setdefault(row, f"image{place} is not {shape_text(shape[:2])} (--image-size)")
-        else:
-            pixels = pixels.astype(np.promote_types(pixels.dtype, found.dtype), copy=False)
-            pixels[row] = found
-    return pixels.reshape(len(items), math.prod(shape))
+    # Pillow parses in Python, so threads only get in each other's way on small pictures.
+    threads = threads if layout.resizes or pixels.shape[1] > _FEW_VALUES else 1
+    list(map_ahead(decode, [range(at, len(items), threads) for at in range(threads)], threads))
+    if deep:
+        pixels = pixels.astype(np.result_type(pixels, *{row.dtype for row in deep.values()}))
+        pixels[list(deep)] = list(deep.values())
+    return pixels
 
 
-def _decode_plain(content: bytes, out: Matrix) -> bool:
-    """Decode a PNG or JPEG that needs no turning or converting, if it has the shape of `out`.
-
-    Pillow gives the same pixels, but parses in Python, which for small pictures is most of the
-    work and cannot be shared among threads.
-    """
-    import imagecodecs
-
-    with suppress(ValueError, RuntimeError):
-        if content.startswith(b"\x89PNG") and _is_plain_png(content):
-            imagecodecs.png_decode(content, out=out)
-            return True
-        if content.startswith(b"\xff\xd8") and _is_plain_jpeg(content, out):
-            imagecodecs.jpeg8_decode(content, out=out)
-            return True
-    return False
-
-
-def _is_plain_png(content: bytes) -> bool:
-    """Whether it has 8 bits a channel, no interlacing, and no colour profile or orientation."""
-    first_chunk = content[37:41]
-    if first_chunk == b"pHYs":
-        first_chunk = content[58:62]
-    plain_header = content[24:25] == b"\x08" and content[28:29] == b"\0"
-    return plain_header and first_chunk == b"IDAT" and b"eXIf" not in content
-
-
-def _is_plain_jpeg(content: bytes, out: Matrix) -> bool:
-    """Whether it is whole, since libjpeg would make up the rest, and is neither turned nor CMYK."""
-    may_be_turned = b"Exif\0" in content or b"tiff:Orientation" in content
-    return content.endswith(b"\xff\xd9") and not may_be_turned and out.shape[2:] != (4,)
-
-
-def _decode(content: bytes | None, shape: list[int], *, resize: bool) -> Matrix | _Header | str:
-    """The pixels, or the header of a picture of another size, or why there is neither."""
+def _decode(content: bytes | None, shape: list[int], *, resize: bool) -> Matrix | str:
+    """The pixels, or why there are none, with `{}` for where the picture lies."""
     from PIL import Image, ImageOps
 
     if not content:
-        return "missing image"
+        return "missing image{}"
     height, width, channels = (*shape, 1)[:3]
     try:
         image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
         if resize:
             # A JPEG can be decoded at a fraction of its size, in a fraction of the time.
             image.draft(None, (2 * max(height, width),) * 2)
-        elif sorted(image.size) != sorted((height, width)):
-            return _Header(image.size if _is_sideways(image) else image.size[::-1], channels)
-        ImageOps.exif_transpose(image, in_place=True)
+        if resize or sorted(image.size) == sorted((height, width)):
+            image.load()
+            if image.format == "TIFF" or image.info.keys() & _ORIENTATION_KEYS:
+                ImageOps.exif_transpose(image, in_place=True)
+        if image.size != (width, height) and not resize:
+            return f"image{{}} is not {shape_text(shape[:2])} (--image-size)"
         if image.mode in _DEEP_GREY_MODES:
             image = image.convert("F" if image.mode == "F" else "I")
         elif image.mode != _MODES[channels]:
             image = image.convert(_MODES[channels])
         if image.size != (width, height):
-            if not resize:
-                return _Header(image.size[::-1], channels)
             image = image.resize((width, height), Image.Resampling.BILINEAR)
-        values = np.asarray(image).reshape(height, width, -1)
+        if image.mode in _DEEP_GREY_MODES:
+            return np.asarray(image).repeat(channels)
+        return np.frombuffer(image.tobytes(), np.uint8)
     except Image.DecompressionBombError:
-        return "image too large"
+        return "image too large{}"
     except Exception:  # Pillow's decoders raise many unrelated types.
-        return "HEIC image, which is not read" if content[4:11] == b"ftyphei" else "broken image"
-    return np.broadcast_to(values, (height, width, channels)).reshape(shape)
-
-
-def resize_pixels(rows: Matrix, size: tuple[int, int]) -> Matrix:
-    """Pictures held as an array (rows, height, width, and perhaps channels), at another size."""
-    from PIL import Image
-
-    planes = np.moveaxis(rows.reshape(*rows.shape[:3], -1), 3, 1)
-    planes = planes.astype(np.uint8 if rows.dtype == np.uint8 else np.float32)
-    resized = np.empty((*planes.shape[:2], *size), planes.dtype)
-    for at in np.ndindex(planes.shape[:2]):
-        resized[at] = Image.fromarray(planes[at]).resize(size[::-1], Image.Resampling.BILINEAR)
-    return np.moveaxis(resized, 1, 3)
+        return (
+            "HEIC image{}, which is not read" if content[4:11] == b"ftyphei" else "broken image{}"
+        )

@@ -57,6 +57,9 @@ class Request:
     layout_to_match: Layout | None = None
     """The layout whose features this data must match."""
     separate_labels: bool = False
+    group: str | None = None
+    decodes: bool = False
+    """Whether pictures must come as pixels, to go with the rows of other files."""
     join: str | None = None
     keys: tuple[str, ...] = ()
     """Further columns for batches to hold, by which labels are matched."""
@@ -81,7 +84,7 @@ class Request:
 @dataclass
 class Batch:
     features: Matrix
-    """Finite, in the narrowest dtype that holds them; zeros in the rows that have problems."""
+    """Numbers in the narrowest dtype that holds them, or one text or encoded picture a row."""
     problems: Problems
     labels: pa.Array | None = None
     columns: dict[str, pa.Array] = field(default_factory=dict)
@@ -90,6 +93,8 @@ class Batch:
     """The columns (None for the labels) that are text only because the file has no types."""
     origin: str = ""
     """The file that the rows came from."""
+    answers: Matrix | None = None
+    """The class of each prediction that exists already, once a job has worked that out."""
 
     @cached_property
     def row_bytes(self) -> float:
@@ -202,22 +207,3 @@ def _all_bounded(values: Matrix) -> bool:
     rest = flat[whole:]
     with np.errstate(all="ignore"):
         return float(np.vecdot(rows, rows).sum() + rest @ rest) < LARGEST_VALUE**2
-
-
-def finished(batches: Iterator[Batch], layout: Layout) -> Iterator[Batch]:
-    """Every reader's rows pass through here, so that models get only finite values in range."""
-    for batch in batches:
-        if not layout.text:
-            batch.features = checked(batch.features, layout.describe, batch.problems)
-            batch.features = _as_whole(batch.features) if layout.columns else batch.features
-        yield batch
-
-
-def _as_whole(values: Matrix) -> Matrix:
-    """Whole numbers that were parsed as float64, such as pixels, in an eighth of the space."""
-    if values.dtype == np.float64 and np.array_equal(values[:8], np.rint(values[:8])):
-        with np.errstate(invalid="ignore"):
-            whole = values.astype(np.int32)
-        if np.array_equal(whole, values):
-            return narrow(whole)
-    return values

@@ -161,7 +161,7 @@ def files_source(name: str, files: list[InputFile], request: Request) -> Source:
 def _unlabelled_doubt(without: str, labelled: str) -> Doubt:
     return Doubt(
         f"{without} has no labels, although {labelled} has.",
-        "Name the label column alike in every file, or pass --accept unlabelled-files to leave "
+        "Name the label column alike in every file, or pass `--accept unlabelled-files` to leave "
         "those rows out of the accuracy.",
     )
 
@@ -204,12 +204,16 @@ def follow(
         label=label,
         slices=tuple(layout.slices),
         keys=keys,
+        decodes=not layout.encoded,
     )
     if (source := file_source(file, request, span)) is None:
         return None
+    if source.layout.encoded != layout.encoded:
+        raise InputError(
+            f"{file.name} does not hold encoded pictures, as the first file does. Save them alike."
+        )
     finder = ColumnNames(file.name, source.layout.columns)
-    passed = *layout.ids, *layout.unused_ids, *layout.slices, *layout.predictions, *keys
-    spelled = {name: finder.find(name) or "" for name in passed}
+    spelled = {name: finder.find(name) or "" for name in (*layout.passed, *keys)}
 
     def rename(batch: Batch) -> Batch:
         absent = pa.nulls(len(batch.features))  # Only an id that nobody asked for can be.
@@ -236,6 +240,6 @@ def shape_doubts(source: Source, request: Request) -> list[Doubt]:
             f"The rows of {source.name} have the shape {shape_text(ours)}, but those that they "
             f"must match have {shape_text(theirs)}.",
             "Put the axes in the same order (numpy.transpose), or compare the values as they lie "
-            "with --accept shape.",
+            "with `--accept shape`.",
         )
     ]

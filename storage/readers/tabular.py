@@ -41,9 +41,7 @@ def table_source(
     later_tables = later and partial(later, replace(request, layout_to_match=same_columns))
     layout, features = choose_roles(table, request, later_tables)
     keys = ColumnNames(table.name, layout.columns).require_all(request.keys, "--join")
-    passed = list(
-        dict.fromkeys(layout.ids + layout.unused_ids + layout.slices + layout.predictions + keys)
-    )
+    passed = list(dict.fromkeys(layout.passed + keys))
     others = passed if layout.label is None else [*passed, layout.label]
     untyped: set[str | None] = {
         name for name in others if table.untyped or name in table.partitions
@@ -69,10 +67,12 @@ def table_source(
                 watch.survey.add(chunk, problems)
             if layout.text:
                 values = cells.text_values(chunk[names[0]], names[0], problems, trim=table.untyped)
+            elif layout.encoded:
+                values = images.encoded_column(cells.plain(chunk[names[0]]), table)
             else:
                 if not table.numbers.is_proved:
                     raise_if_ambiguous(table.numbers.learn(cells.with_marks(chunk.select(numeric))))
-                values = _numbers(chunk, table, request, features, problems)
+                values = _as_whole(_numbers(chunk, table, request, features, problems))
             if watch:
                 watch.recheck(problems)
             labels = None
@@ -133,3 +133,13 @@ def _transposed(chunk: pa.Table, kind: pa.DataType) -> Matrix:
             strip = slice(start, start + _COLUMNS_PER_COPY)
             parts[-1][:, strip] = by_column[:, strip]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _as_whole(values: Matrix) -> Matrix:
+    """Whole numbers that were parsed as float64, such as pixels, in an eighth of the space."""
+    if values.dtype == np.float64 and np.array_equal(values[:8], np.rint(values[:8])):
+        with np.errstate(invalid="ignore"):
+            whole = values.astype(np.int32)
+        if np.array_equal(whole, values):
+            return narrow(whole)
+    return values

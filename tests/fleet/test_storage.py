@@ -150,7 +150,7 @@ def test_a_large_training_set_spills_to_disk_and_comes_back_whole(monkeypatch):
             assert np.array_equal(np.vstack(list(spool.rows(chosen))), np.vstack(batches)[chosen])
     monkeypatch.setattr(tempfile, "TemporaryFile", failing(errno.ENOSPC))
     with pytest.raises(StoreError, match="TMPDIR"):
-        arrays.Spool(borrowed=False).add(VALUES)
+        arrays.Spool(borrowed=False).add(np.vstack(batches))
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import msgspec
 import numpy as np
 
+from shardscore.jobs.stages import staged
 from shardscore.storage.readers import Request, open_source, read_ranges
 from shardscore.storage.readers.source import raise_if_ambiguous
 from shardscore.storage.schema import InputRange, Layout
@@ -16,7 +17,7 @@ def gathered(batches):
     found = SimpleNamespace(rows=[], labels=[], columns={}, problems={})
     for batch in batches:
         found.problems |= {len(found.rows) + row: why for row, why in batch.problems.items()}
-        found.rows += np.asarray(batch.features).tolist()
+        found.rows += [[v if v == v else None for v in row] for row in batch.features.tolist()]
         found.labels += [] if batch.labels is None else batch.labels.to_pylist()
         for name, column in batch.columns.items():
             found.columns.setdefault(name, []).extend(column.to_pylist())
@@ -26,7 +27,7 @@ def gathered(batches):
 def read(data, labels=None, role="test", **options):
     source = open_source(data, labels, Request(role, **options))
     raise_if_ambiguous(source.doubts)
-    found = gathered(source.batches())
+    found = gathered(staged(source).batches())
     found.layout = source.layout
     return found
 

@@ -88,11 +88,11 @@ def test_different_sizes_are_asked_about_or_resized():
     assert reasons == ["image is not 4x6 (--image-size)"] * 2
 
 
-def test_an_odd_size_beyond_the_sample_is_still_asked_about():
+def test_an_odd_size_beyond_the_sample_is_a_bad_training_row():
     table = pa.table({"image": [encoded(GREY)] * 200 + [encoded(GREY.T)], "label": [0] * 201})
-    with pytest.raises(InputError, match=r"6x4.*--image-size 4x6"):
-        read(table, role="train")
-    assert list(read(table, role="train", accept=("shape",)).problems) == [200]
+    with pytest.raises(InputError, match=r"Row 200 .* is not 4x6 \(`image_size`\)"):
+        shardscore.run(table, table)
+    assert list(read(table, role="train").problems) == [200]
 
 
 @pytest.mark.parametrize("form", ["JPEG", "PNG"])

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -39,7 +40,7 @@ def rows_of(batches):
         for batch in batches
         for at, (values, key, label) in enumerate(
             zip(
-                batch.features.tolist(),
+                np.nan_to_num(batch.features).tolist(),
                 batch.columns["id"].to_pylist(),
                 batch.labels.to_pylist(),
                 strict=True,

@@ -3,7 +3,6 @@
 import numpy as np
 
 from shardscore.jobs.kinds.base import Kind, Loaded
-from shardscore.jobs.training_set import load_rows
 from shardscore.models.prediction import Logits, Prediction
 
 
@@ -11,7 +10,7 @@ class NearestCentroid:
     def __init__(self, features, labels):
         self.centres = np.array([features[labels == c].mean(0) for c in range(labels.max() + 1)])
 
-    def predict(self, features, row_numbers):
+    def predict(self, features, about):
         distances = np.square(features[:, None] - self.centres).sum(axis=2)
         return Prediction(Logits.of(-distances))
 
@@ -19,12 +18,10 @@ class NearestCentroid:
 class Centroid(Kind):
     name = "centroid"
 
-    def load(self, job, context):
-        training = job.model.training
+    def load(self, training, context):
+        key = self.name, training.stored.features.hash, training.stored.labels.hash, training.fold
+        size = 8 * len(training.model.classes.values) * training.model.layout.width
         predictor = context.cached(
-            job,
-            (self.name, training.features.hash, training.labels.hash),
-            lambda: NearestCentroid(*load_rows(job, training)),
-            host_bytes=8 * len(job.model.classes.values) * job.model.layout.width,
+            training.job, key, lambda: NearestCentroid(*training.rows()), host_bytes=size
         )
         return Loaded(predictor, engine="numpy")

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.neighbors import NearestCentroid
 
 import shardscore
@@ -29,6 +30,10 @@ def test_a_new_kind_needs_only_its_entry_in_the_table(cluster, monkeypatch):
     assert not result.passed
     assert "centroid" in result.html()
     assert shardscore.compare(result, shardscore.run(**data))["paired_rows"] == 400
+    folded = shardscore.run(data["train"], model="centroid", folds=3).predictions
+    dealt = PredefinedSplit(folded["fold"].to_numpy())
+    expected = cross_val_predict(NearestCentroid(), *data["train"], cv=dealt)
+    assert folded["prediction"].to_pylist() == expected.tolist()
 
 
 @pytest.mark.parametrize(

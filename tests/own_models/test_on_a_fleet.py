@@ -111,7 +111,7 @@ def test_encoding_is_shared_out_and_survives_a_kill(cluster):
     fleet(cluster, encoder)
     options = tables | {"encoder": encoder, "k": 1, "shard_rows": 10}
     job = submit(open_store(cluster.store), options)
-    assert job.plan.shards_to_encode == 12
+    assert job.plan.setup.model.unencoded.shards == 12
     result = shardscore.get_job(job.id).resume(cluster=True).wait(120)
     expected = KNeighborsClassifier(1).fit(*DATA["train"]).predict(DATA["test"][0])
     assert predicted(result) == expected.tolist()

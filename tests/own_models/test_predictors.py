@@ -9,14 +9,14 @@ from onnx import TensorProto
 from PIL import Image
 
 from shardscore import InputError
-from shardscore.jobs.kinds.own_classes import Hints, read_trial
-from shardscore.jobs.kinds.own_record import OwnRecord
+from shardscore.jobs.kinds.own_classes import read_trial
+from shardscore.jobs.plan import ClassHints, OwnRecord
 from shardscore.jobs.spec import JobSpec
 from shardscore.models.compute.resources import Resources
 from shardscore.models.own.batches import BatchSize
 from shardscore.models.own.forms import load_model
 from shardscore.models.own.reference import form_of
-from shardscore.models.own.trial import TRIAL_ROWS, Encoder, OwnClassifier, TriedModel, try_model
+from shardscore.models.own.trial import TRIAL_ROWS, OwnClassifier, TriedModel, try_model
 from shardscore.models.own.usage import ModelSetup, RowFormat
 from shardscore.storage.schema import Labels
 from tests import tiny_models
@@ -45,16 +45,14 @@ def tried(reference, rows, *, columns=(), classifies=False, **options):
 
 
 def encode(reference, rows, **options):
-    encoder = Encoder(tried(reference, rows, **options))
-    prediction = encoder.predict(rows.reshape(len(rows), -1), np.arange(len(rows)))
-    return prediction.columns["features"], prediction.rejected
+    return tried(reference, rows, **options).features(rows.reshape(len(rows), -1))
 
 
 def classify(reference, rows, **options):
     model = tried(reference, rows, classifies=True, **options)
     outputs, _ = model.outputs(rows.reshape(len(rows), -1)[:TRIAL_ROWS])
     record = OwnRecord(name=reference, form=form_of(reference), trial=model.trial)
-    spec, hints = JobSpec(model_scores=options.get("scores")), Hints([], Labels("int64", []))
+    spec, hints = JobSpec(model_scores=options.get("scores")), ClassHints([], Labels("int64", []))
     classifier = OwnClassifier(model, read_trial(model.loaded, outputs, record, spec, hints)[1])
     prediction = classifier.predict(rows.reshape(len(rows), -1), np.arange(len(rows)))
     scores = prediction.scores
@@ -239,10 +237,10 @@ def test_only_the_rows_that_raise_are_rejected_even_if_the_model_changes_its_bat
 
 def test_rows_that_all_raise_cost_little_more_than_a_call_each():
     model = function("assert (batch < 3000).all()", "return batch")
-    encoder = Encoder(tried(model, np.zeros((1, 1))))
-    encoder.predict(np.zeros((3000, 1)), np.arange(3000))
+    encoder = tried(model, np.zeros((1, 1)))
+    encoder.features(np.zeros((3000, 1)))
     module_of(model).sizes.clear()
-    assert len(encoder.predict(np.full((3000, 1), 3000), np.arange(3000)).rejected) == 3000
+    assert len(encoder.features(np.full((3000, 1), 3000))[1]) == 3000
     assert len(module_of(model).sizes) < 3000 * 1.6
 
 

@@ -6,15 +6,18 @@ import pytest
 import shardscore
 from shardscore.jobs.options import clean_options
 from shardscore.jobs.spec import JobSpec
-from shardscore.wording import with_keywords
+from shardscore.wording import as_keywords
 from tests.harness import blobs
+from tests.product import keywords
 
 X, Y = blobs()["train"]
 
 
 def test_every_job_option_is_a_typed_keyword_and_has_a_heading_in_the_help(cli):
-    keywords = {"train", "test", *shardscore.JobOptions.__annotations__}
-    assert keywords == set(JobSpec.__struct_fields__)
+    assert {"train", "test", *shardscore.JobOptions.__annotations__} == set(
+        JobSpec.__struct_fields__
+    )
+    assert keywords.words(keywords.STUB.read_text()) == keywords.words(keywords.stub())
     for command in ("run", "submit", "neighbours"):
         shown = cli(command, "--help").out
         assert shown.index("Data:\n  --train ") < shown.index("--shard-rows")
@@ -40,20 +43,21 @@ def test_mistakes_are_named_in_pythons_terms(call, complaint):
 
 
 @pytest.mark.parametrize(
-    ("flags", "keywords"),
+    ("flags", "expected"),
     [
-        ("Pass --ignore ticket, or --id 'User ID'.", "Pass ignore='ticket', or id='User ID'."),
-        ("Use --label -1 or --decimal , for it.", "Use label=-1 or decimal=',' for it."),
+        ("Pass `--ignore ticket`, or `--id 'User ID'`.", "Pass ignore='ticket', or id='User ID'."),
+        ("Use `--label -1` or `--decimal ,` for it.", "Use label=-1 or decimal=',' for it."),
         ("--max-drop needs a job. Give --baseline.", "`max_drop` needs a job. Give `baseline`."),
         (
             "Start `shardscore worker --allow-python m`.",
             "Start `shardscore worker --allow-python m`.",
         ),
+        ("Choose among --c values.", "Choose among `c` values."),
         ("File a--k.csv, and pip's --user.", "File a--k.csv, and pip's --user."),
     ],
 )
-def test_flags_become_keywords(flags, keywords):
-    assert with_keywords(flags) == keywords
+def test_flags_become_keywords(flags, expected):
+    assert as_keywords(flags) == expected
 
 
 def test_numbers_may_lack_their_leading_zero():
@@ -72,3 +76,16 @@ def test_a_result_whose_store_is_gone_says_so():
     shutil.rmtree("temporary")
     with pytest.raises(shardscore.JobFailedError, match="has been removed from"):
         _ = result.predictions
+
+
+def test_help_and_reports_show_only_the_options_that_bear_on_them(cli):
+    offered = cli("evaluate", "--help").out
+    assert "--scores" in offered
+    assert not {"--tensorboard", "--k", "--train", "--encoder"} & set(offered.split())
+    assert not {"--epochs", "--min-accuracy"} & set(cli("neighbours", "--help").out.split())
+    given = shardscore.evaluate({"label": [0, 1], "guess": [0, 1]}, "guess")
+    assert not {"k", "epochs", "top_n"} & given.report["options"].keys()
+    assert "epochs" not in given.html()
+    assert {"k", "epochs", "temperature"} & shardscore.run(**blobs()).report["options"].keys() == {
+        "k"
+    }

@@ -78,7 +78,7 @@ def _keep_ending_unwanted_steps() -> None:
     while True:
         for (job_id, step), pid in _running_steps().items():
             with suppress(StoreError, ProcessLookupError):
-                is_long = step.startswith((Action.FIT, Action.PREPARE))
+                is_long = step.startswith((Action.FIT, Action.TRIAL, Action.PREPARE))
                 has_ended = is_long and Job(broker().store, job_id).has_ended()
                 if has_ended and (job_id, step) in _running_steps():  # The store may be slow.
                     os.kill(pid, signal.SIGKILL)

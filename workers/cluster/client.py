@@ -7,11 +7,11 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from shardscore.errors import BrokerError, StoreError
 from shardscore.jobs.job import Job, Progress
 from shardscore.jobs.plan import Outcome, Step
+from shardscore.jobs.status import Status
 from shardscore.storage.store import StoreUnavailableError
 from shardscore.workers.broker import STEP_QUEUE, Broker
 from shardscore.workers.cluster.reconcile import (
@@ -80,15 +80,17 @@ def why_waiting(broker: Broker, job: Job) -> str | None:
     return broker.idle_reason() or refusal(broker, job)
 
 
-def cluster_view(broker: Broker, job: Job) -> dict[str, Any]:
-    """What only Redis can add to the status of an unfinished job."""
+def add_cluster_view(status: Status, broker: Broker, job: Job) -> None:
+    """Add what only Redis knows of an unfinished job."""
     try:
         if outcome := unsaved_failure(broker, job):
-            return {"state": outcome.state, "error": outcome.error, "seconds_left": None}
-        note = why_waiting(broker, job)
+            status.update({"state": outcome.state, "error": outcome.error, "seconds_left": None})
+            return
+        status["note"] = why_waiting(broker, job)
     except BrokerError as error:
-        note = str(error)
-    return {"note": note, "seconds_left": None} if note else {}
+        status["note"] = str(error)
+    if status["note"]:
+        status["seconds_left"] = None
 
 
 def wait(

@@ -153,7 +153,7 @@ def enqueue_next(broker: Broker, job: Job, most: int, *, urgent: bool = False) -
 
 def enqueue_after(broker: Broker, job: Job, finished: Step) -> None:
     """Keep a job going when one of its steps has finished, without waiting for the next round."""
-    is_shard = finished.action in (Action.SCORE, Action.ENCODE)
+    is_shard = finished.action in (Action.SCORE, Action.ENCODE, Action.TRIAL)
     if is_shard and (enqueue_next(broker, job, 1) or broker.leases.held(job.id, most=1)):
         return  # The last of them to finish will look in the store.
     if finished.action is Action.SCORE and not job.input_is_read():

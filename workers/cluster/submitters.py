@@ -11,7 +11,7 @@ import threading
 
 from shardscore.errors import StoreError
 from shardscore.jobs.job import Job
-from shardscore.jobs.plan import Outcome
+from shardscore.jobs.plan import Outcome, State
 from shardscore.jobs.schedules.log import Schedule
 from shardscore.storage import open_store
 from shardscore.storage.store import StoreUnavailableError
@@ -42,7 +42,7 @@ class Submitters:
         earlier = leases.start_try(job_id, _SUBMIT)
         if earlier.failed >= MOST_TRIES or earlier.lost >= MOST_LOSSES:
             cause = f"Reading the input killed its process {sum(earlier)} times."
-            give_up(Job(schedule.store, job_id), Outcome("failed", cause))
+            give_up(Job(schedule.store, job_id), Outcome(State.FAILED, cause))
             return
         log.info("Schedule %s starts job %s.", schedule.name, job_id)
         self._processes[job_id] = subprocess.Popen(

@@ -23,7 +23,7 @@ from shardscore.errors import (
 )
 from shardscore.jobs.job import Job
 from shardscore.jobs.kinds import kind_of
-from shardscore.jobs.plan import Action, Outcome, Step, failure
+from shardscore.jobs.plan import Action, Outcome, State, Step, failure
 from shardscore.models.compute import machine
 from shardscore.storage import open_store
 from shardscore.storage.store import StoreUnavailableError
@@ -156,7 +156,7 @@ def _try(job: Job, step: Step) -> bool:
     failed = False
     earlier = leases.start_try(job.id, str(step))
     if cause := _cause_to_give_up(step, earlier):
-        fail(broker(), job, Outcome("failed", cause))
+        fail(broker(), job, Outcome(State.FAILED, cause))
         return False
     if any(earlier):
         counters.RETRIES.inc()

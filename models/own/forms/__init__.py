@@ -30,7 +30,7 @@ def load_model(
 
         return SavedModel(Path(source), resources)
     except InputError as error:
-        raise InputError(f"Cannot load {name}: {error}") from None
+        raise InputError(f"Cannot load {name}: {error.message}") from None
     except ShardscoreError:
         raise
     except (Exception, SystemExit) as error:  # A script may call sys.exit when it is imported.

@@ -84,7 +84,7 @@ def summary(error: BaseException) -> str:
 def model_error(headline: str, error: BaseException) -> InputError:
     """An error that carries the model's own traceback, from the frame where we called it."""
     if isinstance(error, InputError):
-        return InputError(f"{headline}: {error}")
+        return InputError(f"{headline}: {error.message}")
     trace = traceback.TracebackException.from_exception(error)
     frames = dropwhile(
         lambda frame: frame.filename.startswith(_OUR_FOLDER) or "importlib" in frame.filename,

@@ -191,10 +191,10 @@ def _choose_text(table: Table, features: Features, texts: dict[str, pa.Array]) -
         features.text = True
     elif texts:
         listed = shlex.quote(",".join(texts))
-        numbers = f", or keep to the numbers with --ignore {listed}" if features.widths else ""
+        numbers = f", or keep to the numbers with `--ignore {listed}`" if features.widths else ""
         finding = f"{table.name} has text in {', '.join(map(repr, texts))}, beside other columns."
         first = shlex.quote(next(iter(texts)))
-        remedy = f"Name the model's input, as in --features {first}{numbers}."
+        remedy = f"Name the model's input, as in `--features {first}`{numbers}."
         features.doubts.append(Doubt(finding, remedy))
 
 

@@ -12,6 +12,7 @@ from shardscore.storage.readers import pictures
 from shardscore.storage.readers.columns.table import Table
 from shardscore.storage.readers.files import file_at
 from shardscore.storage.readers.source import Matrix, Problems, Request
+from shardscore.storage.schema import Layout
 
 Cell = bytes | str | None
 
@@ -56,6 +57,15 @@ def picture_shape(sample: pa.Array, name: str, table: Table, request: Request) -
     return shape
 
 
+def are_bytes(sample: pa.Array) -> bool:
+    """Whether the cells hold the pictures themselves, and not paths to files of unknown sizes."""
+    return not any(isinstance(cell, str) for cell in _cells(sample[: pictures.SAMPLE_PICTURES]))
+
+
+def encoded_column(column: pa.Array, table: Table) -> Matrix:
+    return pictures.encoded_rows([_load(table, cell) for cell in _cells(column)])
+
+
 def decode_column(
     column: pa.Array,
     name: str,
@@ -64,15 +74,9 @@ def decode_column(
     request: Request,
     problems: Problems,
 ) -> Matrix:
+    layout = Layout(features=[(name, 0)], image_shape=shape, resizes=bool(request.image_size))
     return pictures.decode_pictures(
-        _cells(column),
-        partial(_load, table),
-        shape,
-        request,
-        problems,
-        where=_where(name, table),
-        place=f" in column {name!r}",
-        threads=reading_threads(),
+        _cells(column), layout, problems, reading_threads(), partial(_load, table)
     )
 
 

@@ -94,7 +94,7 @@ class NumberFormat:
         return Doubt(
             f"{self._name} has numbers such as {cell}, where the {word} could mark decimals or "
             "thousands.",
-            f"Say which with --decimal {mark} (decimals) or --decimal {other} (thousands).",
+            f"Say which with `--decimal {mark}` (decimals) or `--decimal {other}` (thousands).",
         )
 
 

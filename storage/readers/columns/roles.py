@@ -8,6 +8,7 @@ from itertools import takewhile
 from shardscore.errors import InputError
 from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.columns.features import Features, choose_features, named_features
+from shardscore.storage.readers.columns.images import are_bytes
 from shardscore.storage.readers.columns.names import ColumnNames, fold, is_named_as_id
 from shardscore.storage.readers.columns.numbers import mostly_numeric
 from shardscore.storage.readers.columns.table import Table
@@ -38,7 +39,8 @@ def choose_roles(
     predictions = look_up("--prediction", request.predictions, required=True)
     stated_key = request.join and request.separate_labels and request.join.partition("=")[0]
     keys = columns.find_all([stated_key] if stated_key else [])
-    claimed = {*ids, *slices, *ignored, *predictions, *keys}
+    group = columns.require_all((request.group,) if request.group else (), "--group")
+    claimed = {*ids, *slices, *group, *ignored, *predictions, *keys}
     label = _label(table, columns, request, claimed)
     named = _given_features(table, columns, request)
     if label in (named or ()):
@@ -72,6 +74,7 @@ def choose_roles(
     ids = ids if request.ids else found
     used = {label, *ids, *dict(features.widths)}
     spare = [name for name in names if name not in used and request.with_all_ids and not no_ids]
+    is_one_picture = len(features.widths) == len(features.pictures) == 1
     layout = Layout(
         features=features.widths,
         named=table.named,
@@ -80,9 +83,14 @@ def choose_roles(
         ids=ids,
         unused_ids=list(filter(is_named_as_id, spare)),
         slices=slices,
+        group=next(iter(group), None),
         predictions=predictions,
         image_shape=next(reversed(features.pictures.values()), None),
         left_out=table.left_out + left_out,
+        encoded=is_one_picture
+        and not request.decodes
+        and are_bytes(cells.plain(table.sample[features.widths[0][0]])),
+        resizes=request.image_size is not None,
         text=features.text,
         decimal=table.numbers.decimal,
     )
@@ -172,7 +180,7 @@ def _label(table: Table, columns: ColumnNames, request: Request, taken: set[str]
         return None
     raise InputError(
         f"{table.name} has no header, so the label column is not known. "
-        "Give its position: --label 0 for the first column, --label -1 for the last."
+        "Give its position: `--label 0` for the first column, `--label -1` for the last."
     )
 
 

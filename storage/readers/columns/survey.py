@@ -121,19 +121,19 @@ class Surveyor:
         if not contents.whole_numbers:
             return cells_doubt(self.table.name, name, contents)
         column = f"Column {name!r} of {self.table.name}"
-        keep = f"or keep it as a feature with --accept {shlex.quote(name)}."
+        keep = f"or keep it as a feature with `--accept {shlex.quote(name)}`."
         if name in survey.ties and (self.label is None or survey.ties[name].holds()):
             tie = f"follows the label {self.label!r}" if self.label else "is named like a label"
             return Doubt(
                 f"{column} {tie}, so it could give the answer away.",
-                f"Leave it out with --ignore {shlex.quote(name)}, {keep}",
+                f"Leave it out with `--ignore {shlex.quote(name)}`, {keep}",
             )
         if about_ids and not contents.counts_up and self._may_be_id(survey, name):
             distinct = min(survey.distinct[name].count(), survey.rows)
             return Doubt(
                 f"{column} holds {distinct:,} distinct whole numbers in {survey.rows:,} rows, so "
                 "it may be an id.",
-                f"Pass it to the output with --id {shlex.quote(name)}, {keep}",
+                f"Pass it to the output with `--id {shlex.quote(name)}`, {keep}",
             )
         return None
 
@@ -143,13 +143,13 @@ def cells_doubt(table_name: str, name: str, contents: Contents) -> Doubt | None:
     holds = contents.holds
     option = shlex.quote(name)
     column = f"Column {name!r} of {table_name}"
-    ignore = f"Leave it out with --ignore {option}"
+    ignore = f"Leave it out with `--ignore {option}`"
     if holds is Holds.NUMBERS_AND_WORDS:
         return mixed_doubt(table_name, name, contents)
     if holds is Holds.UNREAD_VECTORS:
         return Doubt(
             f"{column} holds text like vectors, such as {_example(contents.examples[holds])}.",
-            f"{ignore}, or read each cell's numbers in order with --accept {option}.",
+            f"{ignore}, or read each cell's numbers in order with `--accept {option}`.",
         )
     if holds is Holds.SHORTENED_VECTORS:
         return Doubt(
@@ -165,8 +165,8 @@ def mixed_doubt(table_name: str, name: str, contents: Contents) -> Doubt:
     return Doubt(
         f"Column {name!r} of {table_name} holds numbers in {numeric:,} of its "
         f"{contents.counts.total():,} filled cells, and also text such as {_example(word)}.",
-        f"Leave it out with --ignore {shlex.quote(name)}, or keep it with --accept "
-        f"{shlex.quote(name)}, which makes the rows with text bad rows.",
+        f"Leave it out with `--ignore {shlex.quote(name)}`, or keep it with "
+        f"`--accept {shlex.quote(name)}`, which makes the rows with text bad rows.",
     )
 
 

@@ -138,7 +138,7 @@ def _header_row(rows: list[Row], body: list[Row], request: Request, file_name: s
     if possible and not (layout_to_match and layout_to_match.columns):
         shown = textwrap.shorten(", ".join(row[:40]), 50, placeholder=" ...")
         finding = f"The first row of {file_name} ({shown}) could be a header or data."
-        raise_if_ambiguous([Doubt(finding, "Say which with --header yes or --header no.")])
+        raise_if_ambiguous([Doubt(finding, "Say which with `--header yes` or `--header no`.")])
     return None
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from shardscore.errors import InputError
-from shardscore.storage.ahead import REMOTE_THREADS, map_ahead, reading_threads
+from shardscore.storage.ahead import REMOTE_THREADS, map_ahead
 from shardscore.storage.columns import texts
 from shardscore.storage.readers import pictures
 from shardscore.storage.readers.files import InputFile, is_remote
@@ -13,7 +13,6 @@ from shardscore.storage.readers.folders import SPLITS
 from shardscore.storage.readers.source import (
     Batch,
     Doubt,
-    Problems,
     Request,
     Source,
     batch_rows,
@@ -49,7 +48,10 @@ def picture_source(name: str, files: list[InputFile], request: Request) -> Sourc
         label=LABEL if labelled else None,
         ids=[column for column in ids if column in columns],
         slices=[column for column in request.slices if column in columns],
+        group=request.group if request.group in columns else None,
         image_shape=shape,
+        encoded=True,
+        resizes=request.image_size is not None,
     )
     if labelled and not request.labels_optional and LABEL not in request.accept:
         doubts += _class_doubts(name, files)
@@ -63,29 +65,24 @@ def picture_source(name: str, files: list[InputFile], request: Request) -> Sourc
         ]
 
     def batches() -> Iterator[Batch]:
-        return picture_batches(name, files, layout, request)
+        return picture_batches(name, files, layout)
 
     return Source(name, layout, batches, doubts=doubts, rows=len(files), ranges=ranges)
 
 
-def picture_batches(
-    name: str, files: list[InputFile], layout: Layout, request: Request
-) -> Iterator[Batch]:
-    def decode(part: list[InputFile]) -> Batch:
-        assert layout.image_shape
-        problems: Problems = {}
-        pixels = pictures.decode_pictures(
-            part, InputFile.read, layout.image_shape, request, problems, where=name
-        )
+def picture_batches(name: str, files: list[InputFile], layout: Layout) -> Iterator[Batch]:
+    def read(part: list[InputFile]) -> Batch:
         columns = {PATH: texts([file.relative_path for file in part])}
         if layout.label:
             columns[LABEL] = texts(list(map(_class_of, part)))
-        return Batch(pixels, problems, columns.get(LABEL), columns, frozenset([None]), name)
+        encoded = pictures.encoded_rows([file.read() for file in part])
+        return Batch(encoded, {}, columns.get(LABEL), columns, frozenset([None]), name)
 
-    threads = REMOTE_THREADS if is_remote(name) else reading_threads()
-    step = min(batch_rows(layout.width), math.ceil(len(files) / (4 * threads)))
+    threads = REMOTE_THREADS if is_remote(name) else 1
+    largest = max(file.version.size for file in files)
+    step = min(batch_rows(max(layout.width, largest // 8)), math.ceil(len(files) / threads))
     parts = (files[start : start + step] for start in range(0, len(files), step))
-    return map_ahead(decode, parts, threads + 1)
+    return map_ahead(read, parts, threads)
 
 
 def _class_of(file: InputFile) -> str | None:
@@ -107,6 +104,6 @@ def _class_doubts(name: str, files: list[InputFile]) -> list[Doubt]:
         Doubt(
             f"The folders in {name} ({', '.join(tops[:5])}) do not look like classes.",
             f"Name one of them, as in {files[0].root}/{tops[0]}, or take them as the classes with "
-            "--accept label.",
+            "`--accept label`.",
         )
     ]

@@ -80,8 +80,8 @@ def open_lines(
             yield Lines(file.name, io.TextIOWrapper(stream, encoding, newline=newline))
     except UnicodeError:
         raise InputError(
-            f"{file.name} is not {encoding} throughout. Name its encoding, as in --encoding "
-            "cp1252, or save it as UTF-8."
+            f"{file.name} is not {encoding} throughout. Name its encoding, as in "
+            "`--encoding cp1252`, or save it as UTF-8."
         ) from None
 
 

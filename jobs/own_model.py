@@ -20,9 +20,8 @@ from shardscore.array_type import Array
 from shardscore.errors import InputError
 from shardscore.jobs.context import StepContext
 from shardscore.jobs.job import Job
-from shardscore.jobs.kinds.own_record import OwnRecord
 from shardscore.jobs.labels import LabelBook, in_order
-from shardscore.jobs.plan import model_path
+from shardscore.jobs.plan import OwnRecord, model_path
 from shardscore.jobs.spec import JobSpec
 from shardscore.models.own.forms import load_model
 from shardscore.models.own.forms.base import LoadedModel
@@ -38,7 +37,7 @@ from shardscore.models.own.reference import (
 from shardscore.models.own.trial import TriedModel, is_same_model, trial_rows, try_model
 from shardscore.models.own.usage import ModelSetup, RowFormat, TrialResult
 from shardscore.storage import shards
-from shardscore.storage.arrays import map_array, store_array
+from shardscore.storage.arrays import map_array
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers import Source
 from shardscore.storage.schema import Labels, StoredArray
@@ -63,7 +62,8 @@ class _InProcess:
 class OwnModel:
     """Its methods fill in `record`, which the job then stores."""
 
-    def __init__(self, job: Job, record: OwnRecord, context: StepContext) -> None:
+    def __init__(self, job: Job, record: OwnRecord | None, context: StepContext) -> None:
+        assert record
         self.job = job
         self.record = record
         self._context = context
@@ -142,9 +142,9 @@ class OwnModel:
         if self.may_load and pixel_range_is_open(self.loaded(), setup, sample):
             raise InputError(
                 f"The pixels of {source.name} run from 0 to 255, and nothing says what range "
-                f"{self.record.name} takes. Pass --input-scale 1/255 if it was trained on 0 to 1, "
-                "with any --input-mean and --input-std, or --input-scale 1 if it takes them as "
-                "they are."
+                f"{self.record.name} takes. Pass `--input-scale 1/255` if it was trained on 0 to "
+                "1, with any --input-mean and --input-std, or `--input-scale 1` if it takes them "
+                "as they are."
             )
         self.record = replace(self.record, setup=setup, sample=self._store_sample(sample))
         return labels
@@ -260,8 +260,7 @@ def store_files(job: Job, form: Form, path: Path) -> StoredArray:
                         shutil.copyfileobj(source, copy)
         except OSError as error:
             raise InputError(f"Cannot copy the model {path}: {error.strerror}.") from None
-        content = np.memmap(draft, np.uint8, "r")
-        return store_array(job.store, lambda: [content], content.dtype, [len(content)], job.pin)
+        return job.store_array(np.memmap(draft, np.uint8, "r"))
 
 
 @contextmanager
@@ -289,7 +288,11 @@ def as_strings(keys: Array) -> Array:
 
 
 def _texts(rows: Array) -> list[bytes]:
-    return [str(text).encode(errors="surrogatepass") for text in rows[:, 0]]
+    """A picture's own bytes count as one."""
+    return [
+        text.encode(errors="surrogatepass") if isinstance(text, str) else text
+        for text in rows[:, 0]
+    ]
 
 
 def _numbers(rows: Array) -> Iterator[Any]:
