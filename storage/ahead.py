@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import TypeVar
 
 import pyarrow as pa
@@ -16,20 +16,20 @@ REMOTE_THREADS = 16
 
 
 def map_ahead(
-    function: Callable[[Item], Out], items: Iterable[Item], most: int = 2
+    function: Callable[[Item], Out], items: Iterable[Item], threads: int = 2
 ) -> Iterator[Out]:
-    """`map` on threads, in order, with at most `most` items in hand besides the one being made."""
+    """`map` on threads, in order. Each thread is at most one item ahead of the caller."""
     rest = iter(items)
     first = deque(islice(rest, 2))
     if len(first) < 2:
         yield from map(function, first)
         return
     pending: deque[Future[Out]] = deque()
-    with ThreadPoolExecutor(most, thread_name_prefix="shardscore-ahead") as pool:
+    with ThreadPoolExecutor(threads, thread_name_prefix="shardscore-ahead") as pool:
         for item in chain((first.popleft() for _ in range(2)), rest):
-            if len(pending) == most:
-                yield pending.popleft().result()
             pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
 
@@ -41,8 +41,7 @@ def reading_threads() -> int:
 
 def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
     """The same items, each made on another thread while the one before it is used."""
-    with ThreadPoolExecutor(1, thread_name_prefix="shardscore-read") as pool:
-        pending = pool.submit(next, items, None)
-        while (item := pending.result()) is not None:
-            pending = pool.submit(next, items, None)
-            yield item
+    for item in map_ahead(lambda _: next(items, None), count(), threads=1):
+        if item is None:
+            return
+        yield item

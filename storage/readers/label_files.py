@@ -12,11 +12,17 @@ from shardscore.errors import InputError
 from shardscore.storage.columns import single_chunk, texts, to_arrow
 from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.columns.images import holds_paths
-from shardscore.storage.readers.columns.names import bare_name, fold, is_named_as_id, is_unnamed
+from shardscore.storage.readers.columns.names import (
+    LABEL_NAMES,
+    bare_name,
+    fold,
+    is_named_as_id,
+    is_unnamed,
+)
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import arrays, detect
 from shardscore.storage.readers.formats.arrays import ArrayRows, is_masked
-from shardscore.storage.readers.formats.label_text import LABEL_NAMES, text_labels
+from shardscore.storage.readers.formats.label_text import text_labels
 from shardscore.storage.readers.source import MOST_COLUMNS, Request
 
 _MOST_LABEL_BYTES = 2**20

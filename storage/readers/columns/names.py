@@ -7,6 +7,11 @@ from collections import defaultdict
 
 from shardscore.errors import InputError
 
+INDEX_NAMES = ("id", "index", "idx")
+LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class", "category")
+"""What a column of labels may be called, the likeliest first."""
+LABEL_WORDS = frozenset(LABEL_NAMES) - {"y", "category"}
+"""Those of them that seldom mean anything else."""
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 
 
@@ -35,8 +40,13 @@ def is_unnamed(name: str) -> bool:
     return bool(re.fullmatch(r"|__index_level_\d+__|unnamed: \d+(\.\d+)?", fold(name)))
 
 
+def is_label_heading(cell: str) -> bool:
+    """A lone `y` may well be a class, beside `n`."""
+    return fold(cell) in LABEL_NAMES and fold(cell) != "y"
+
+
 def is_named_as_id(name: str) -> bool:
-    return fold(name) in ("id", "index", "idx") or last_word(name) == "id"
+    return fold(name) in INDEX_NAMES or last_word(name) == "id"
 
 
 class ColumnNames:

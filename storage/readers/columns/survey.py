@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from shardscore.storage.readers.columns import cells
 from shardscore.storage.readers.columns.contents import Contents, DistinctCount, Holds, LabelTie
-from shardscore.storage.readers.columns.names import ColumnNames, last_word, words
+from shardscore.storage.readers.columns.names import LABEL_WORDS, ColumnNames, last_word, words
 from shardscore.storage.readers.columns.table import Table
 from shardscore.storage.readers.source import Doubt, Problems
 
@@ -22,8 +22,7 @@ Chunk = tuple[pa.Table, Problems]
 LEAST_ROWS = 20
 _ID_SHARE = 0.85
 _COMPARED_FEATURES = 16
-_LABEL_WORDS = frozenset(["label", "labels", "class", "target"])
-_TELLING_WORDS = _LABEL_WORDS | {"index", "idx", "number", "no"}
+_TELLING_WORDS = LABEL_WORDS | {"index", "idx", "number", "no"}
 _CHUNK_ROWS = 2**16
 
 
@@ -35,7 +34,7 @@ class Survey:
         self.rows = 0
         self.contents = {name: Contents(decimal) for name in names}
         self.distinct = {name: DistinctCount() for name in names}
-        self.ties = {name: LabelTie() for name in names if _LABEL_WORDS & set(words(name))}
+        self.ties = {name: LabelTie() for name in names if LABEL_WORDS & set(words(name))}
 
     @property
     def columns(self) -> list[str]:

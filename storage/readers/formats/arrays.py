@@ -11,6 +11,7 @@ import numpy as np
 from shardscore.errors import InputError
 from shardscore.resizing import resize_pixels
 from shardscore.storage.readers import pictures
+from shardscore.storage.readers.columns.names import LABEL_WORDS
 from shardscore.storage.readers.source import (
     Batch,
     Matrix,
@@ -25,7 +26,7 @@ from shardscore.storage.schema import Layout
 
 _MOST_TRUSTED_BYTES = 2**25
 _FEATURE_NAMES = ("features", "images", "image", "embeddings", "embedding", "data", "arr_0")
-_LABEL_NAMES = ("labels", "label", "targets", "target", "arr_1")
+_LABEL_NAMES = (*LABEL_WORDS, "arr_1")
 
 
 @dataclass(frozen=True)

@@ -52,13 +52,15 @@ def _whole_rows(lines: text.Lines, block: str) -> str:
 
 
 class Delimited:
-    def __init__(self, file: InputFile, encoding: str, request: Request) -> None:
+    def __init__(
+        self, file: InputFile, encoding: str, request: Request, separator: str | None = None
+    ) -> None:
         self._file = file
         self._encoding = encoding
         csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_BYTES))
         with text.open_lines(file, encoding) as lines:
             self._head = _whole_rows(lines, lines.head(2**16, more_lines=40))
-        self._separator = detect_separator(self._head, request)
+        self._separator = separator or detect_separator(self._head, request)
         numbered = list(islice(self._rows(self._head, 0), SAMPLE_ROWS))
         rows = [row for _, row in numbered]
         if len(max(rows, key=len, default=())) > MOST_COLUMNS:

@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
-from shardscore.storage.readers.columns.names import fold
+from shardscore.storage.readers.columns.names import fold, is_label_heading
 from shardscore.storage.readers.columns.numbers import is_numeric, mostly_numeric, parse_number
 from shardscore.storage.readers.source import Doubt, Request, raise_if_ambiguous
 from shardscore.storage.schema import Layout
@@ -19,7 +19,6 @@ Row = list[str]
 
 _MOST_TITLE_ROWS = 30
 _NAME = re.compile(r"(# |')?[^\W\d]\S*( \S+){0,3}")
-_LABEL_NAMES = frozenset(["class", "category", "target", "labels"])
 
 
 def detect_separator(head: str, request: Request) -> str:
@@ -131,7 +130,7 @@ def _header_row(rows: list[Row], body: list[Row], request: Request, file_name: s
         proved = has_names and len(row) >= len(used)
         possible = bool(numeric) or not recurs
     else:
-        proved = _is_pandas_range(row, below) or not _LABEL_NAMES.isdisjoint(map(fold, row))
+        proved = _is_pandas_range(row, below) or any(map(is_label_heading, row))
         possible = not recurs and _may_be_names(row, below, words)
     if proved and not recurs:
         return best

@@ -6,22 +6,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardscore.errors import InputError
-from shardscore.storage.readers.columns.names import fold
+from shardscore.storage.columns import texts
+from shardscore.storage.readers.columns.names import INDEX_NAMES, fold, is_label_heading, is_unnamed
 from shardscore.storage.readers.files import InputFile
 from shardscore.storage.readers.formats import text
+from shardscore.storage.readers.formats.delimited import Delimited
 from shardscore.storage.readers.pictures import is_picture_name
-from shardscore.storage.readers.source import MOST_COLUMNS, Request
+from shardscore.storage.readers.source import Request
 
-LABEL_NAMES = ("label", "labels", "y", "target", "class", "category")
-INDEX_NAME = re.compile(r"|id|idx|index|unnamed: \d+|__index_level_\d+__")
 _AS_NUMPY_WRITES = r"^-?\d\.\d{18}e[-+]\d\d$"
 _NUMBER = r"[-+]?\d[-+.\deE]*"
-_NO_SEPARATOR = "\x1f"
 
 
 def text_labels(file: InputFile, request: Request, rows: int | None) -> pa.Table:
     """The file's columns as text, for data that has so many rows, if that is known."""
-    table = _cells(file, request, rows)
+    encoding = request.encoding or text.detect_encoding(file)
+    with text.open_lines(file, encoding) as lines:
+        first, second = lines.line(), lines.line()
+        if separator := _separator(first, second):
+            table = _cells(
+                Delimited(file, encoding, Request(request.role, header=False), separator)
+            )
+        else:
+            table = pa.table({"label": _lines([first, second], lines, rows, file.name)})
     names = [column[0].as_py().strip() for column in table.itercolumns()]
     if len(names) == 1 and not _is_heading(table.column(0), request, rows):
         names = ["label"]
@@ -32,39 +39,34 @@ def text_labels(file: InputFile, request: Request, rows: int | None) -> pa.Table
     return pa.table(list(map(_without_exponents, table.columns)), names)
 
 
-def _cells(file: InputFile, request: Request, rows: int | None) -> pa.Table:
-    import pyarrow.csv
-
-    with text.open_lines(file, request.encoding or text.detect_encoding(file)) as lines:
-        blocks = [lines.line(), lines.line()]
-        count = 0
-        separator = _separator(*blocks)
-        while block := lines.block(text.BLOCK_CHARACTERS):
-            blocks.append(block)
-            count += block.rstrip().count("\n")
-            if rows is not None and count > 2 * rows and separator == _NO_SEPARATOR:
-                raise InputError(
-                    f"There are {rows:,} rows but over {count:,} labels in {file.name}. "
-                    "Give one label for each row."
-                )
-    most_columns = blocks[0].count(separator) + 1
-    if not blocks[0].strip() + blocks[-1].strip() or most_columns > MOST_COLUMNS:
-        raise InputError(f"There is no column of labels in {file.name}. Write one to a line.")
-    with file.explained():
-        return pyarrow.csv.read_csv(
-            pa.BufferReader(("".join(blocks).rstrip("\n") + "\n").encode()),
-            pyarrow.csv.ReadOptions(autogenerate_column_names=True),
-            # Where a line is a label, an empty one is a row without a label.
-            pyarrow.csv.ParseOptions(
-                delimiter=separator, ignore_empty_lines=separator != _NO_SEPARATOR
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types={f"f{at}": pa.string() for at in range(most_columns)}
-            ),
-        )
+def _cells(file: Delimited) -> pa.Table:
+    chunks: list[pa.Table] = []
+    for chunk, problems in file.table.read([], file.table.sample.column_names, 2**16):
+        for at, problem in problems.items():
+            row = sum(map(len, chunks)) + at + 1
+            raise InputError(f"{file.table.name}, row {row:,}: {problem}. Correct or delete it.")
+        chunks.append(chunk)
+    return pa.concat_tables(chunks)
 
 
-def _separator(first: str, second: str) -> str:
+def _lines(blocks: list[str], rest: text.Lines, rows: int | None, name: str) -> pa.Array:
+    """One label to a line, perhaps in quotes. An empty line is a row without a label."""
+    count = 0
+    while block := rest.block(text.BLOCK_CHARACTERS):
+        blocks.append(block)
+        count += block.rstrip().count("\n")
+        if rows is not None and count > 2 * rows:
+            raise InputError(
+                f"There are {rows:,} rows but over {count:,} labels in {name}. "
+                "Give one label for each row."
+            )
+    if not blocks[0].strip() + blocks[-1].strip():
+        raise InputError(f"There is no column of labels in {name}. Write one to a line.")
+    lines = pc.split_pattern(texts(["".join(blocks).rstrip("\n")]), "\n").flatten()
+    return pc.replace_substring(pc.replace_substring_regex(lines, '^"(.*)"$', r"\1"), '""', '"')
+
+
+def _separator(first: str, second: str) -> str | None:
     """A label may hold a comma or a space, so one line with either proves nothing."""
     first, second = (re.sub(r'"[^"]*"', "x", line).strip(" \n") for line in (first, second))
     for mark in "\t,;":
@@ -72,8 +74,9 @@ def _separator(first: str, second: str) -> str:
             return mark
     *before, last = first.split(" ")
     numbers = all(re.fullmatch(_NUMBER, word) for word in (*before, last))
-    keyed = is_picture_name(" ".join(before)) or INDEX_NAME.fullmatch(fold(" ".join(before)))
-    return " " if before and (numbers or keyed) else _NO_SEPARATOR
+    key = " ".join(before)
+    keyed = is_picture_name(key) or is_unnamed(key) or fold(key) in INDEX_NAMES
+    return " " if before and (numbers or keyed) else None
 
 
 def _is_heading(lines: pa.ChunkedArray, request: Request, rows: int | None) -> bool:
@@ -84,7 +87,7 @@ def _is_heading(lines: pa.ChunkedArray, request: Request, rows: int | None) -> b
     distinct = lines.slice(1).unique().to_pylist()
     if lines[0].as_py() in distinct or re.fullmatch(f"({_NUMBER})?", first):
         return False
-    if fold(first) in LABEL_NAMES and len(first) > 1:
+    if is_label_heading(first):
         return True
     repeats = len(distinct) < len(lines) - 1
     numbers = all(re.fullmatch(_NUMBER, label) for label in distinct)

@@ -6,6 +6,7 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Generator, Hashable, Iterator
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -18,11 +19,11 @@ from shardscore.storage.ahead import map_ahead, one_ahead, reading_threads
 from shardscore.storage.columns import to_arrow
 from shardscore.storage.readers.columns.names import fold
 from shardscore.storage.readers.columns.table import Table
-from shardscore.storage.readers.files import InputFile, unreadable
-from shardscore.storage.readers.formats.parquet_groups import GroupDecoder
+from shardscore.storage.readers.files import InputFile, is_remote, unreadable
 from shardscore.storage.readers.formats.tables import stored_index, typed_table
 from shardscore.storage.readers.source import MOST_FEATURES, Request, Span, batch_rows, even_spans
 
+_BUFFER_BYTES = 2**16
 _HELD_VALUES = 2**26
 """How many decoded values all threads together may hold. Larger row groups are streamed."""
 
@@ -128,7 +129,8 @@ class _Reader:
         )
         rows = min(rows, 2 * batch_rows(width))
         if columns is None:
-            yield from self._first_look(groups, names, max(1, min(rows, 2**22 // max(1, width))))
+            for part in self._decode(groups, names, max(1, min(rows, 2**22 // max(1, width)))):
+                yield self._with_indexes(part, self._bounds[groups[0]])
             return
         key = os.getpid(), self._file.version, groups[-1], tuple(names)
         cursor = _resume(key, self.start) or self._start(groups, names, rows, width)
@@ -155,23 +157,38 @@ class _Reader:
             for group in map(self._metadata.row_group, groups)
         )
 
-    def _first_look(self, groups: list[int], names: list[str], rows: int) -> Iterator[pa.Table]:
-        decoder = GroupDecoder(self._file, self._metadata, names, rows)
-        for part in decoder.first_rows(groups):
-            yield self._with_indexes(part, self._bounds[groups[0]])
+    def _decode(
+        self,
+        groups: list[int],
+        names: list[str],
+        rows: int,
+        buffer_bytes: int = _BUFFER_BYTES,
+        *,
+        threaded: bool = False,
+    ) -> Iterator[pa.Table]:
+        """So many rows at a time. If `threaded`, Arrow decodes a column to a core."""
+        options = {"buffer_size": buffer_bytes, "pre_buffer": False, "metadata": self._metadata}
+        with (
+            self._file.for_arrow() as source,
+            pq.ParquetFile(source, page_checksum_verification=True, **options) as reader,
+        ):
+            for batch in reader.iter_batches(rows, groups, names, threaded):
+                yield pa.Table.from_batches([batch])
 
     def _start(self, groups: list[int], names: list[str], rows: int, width: int) -> _Cursor:
         rows *= 2 if len(names) > 64 else 1  # Each batch has a fixed cost for each column.
-        decoder = GroupDecoder(self._file, self._metadata, names, rows)
+        # A request to S3 is dear, so it reads far ahead.
+        ahead = max(2**18, 2**23 // len(names)) if is_remote(self._file.name) else _BUFFER_BYTES
+        decode = partial(self._decode, names=names, rows=rows, buffer_bytes=ahead)
         largest = max(map(self._rows_in, groups))
         if len(groups) > 1 and 2 * largest * width <= _HELD_VALUES:
             step = max(1, rows // largest)
             tasks = [groups[at : at + step] for at in range(0, len(groups), step)]
-            threads = min(reading_threads() + 1, max(2, _HELD_VALUES // (step * largest * width)))
-            decoded = map_ahead(lambda task: list(decoder.decode(task, threads=1)), tasks, threads)
+            threads = min(reading_threads(), max(1, _HELD_VALUES // (step * largest * width) - 1))
+            decoded = map_ahead(lambda task: list(decode(task)), tasks, threads)
             parts: Iterator[pa.Table] = chain.from_iterable(decoded)
         else:
-            parts = decoder.decode(groups, reading_threads())
+            parts = decode(groups, threaded=True)
             parts = one_ahead(parts) if self.stop == self._bounds[groups[-1] + 1] else parts
         return _Cursor(self._bounds[groups[0]], [], parts)
 

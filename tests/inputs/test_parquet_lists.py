@@ -1,4 +1,4 @@
-"""Vectors that are copied from Parquet's pages equal those that Arrow decodes."""
+"""A Parquet column of vectors, however it was written."""
 
 from pathlib import Path
 
@@ -10,8 +10,6 @@ import pytest
 
 from shardscore import InputError
 from shardscore.storage.readers import Request
-from shardscore.storage.readers.formats import parquet_groups
-from shardscore.storage.readers.formats.parquet_pages import VectorPages
 from tests.inputs.reading import assert_same_in_place, read
 
 ROWS = np.random.default_rng(0).random((700, 24), np.float32)
@@ -19,31 +17,13 @@ SMALL_PAGES = {"data_page_size": 2048, "dictionary_pagesize_limit": 2048, "write
 
 
 @pytest.fixture(autouse=True)
-def copied(monkeypatch):
-    """The number of rows in each run of pages that was copied. Batches are made small."""
-    counts, read_pages = [], VectorPages.read
-
-    def counting(self, pages):
-        vectors = read_pages(self, pages)
-        counts.append(0 if vectors is None else len(vectors))
-        return vectors
-
-    monkeypatch.setattr(VectorPages, "read", counting)
+def small_batches(monkeypatch):
     monkeypatch.setattr("shardscore.storage.readers.tabular.batch_rows", lambda width: 64)
-    return counts
 
 
 def save(vectors, kind=pa.list_(pa.float32()), **options):  # noqa: B008
     columns = {"label": np.arange(700) % 7, "x": pa.array(vectors, kind), "id": np.arange(700)}
     pq.write_table(pa.table(columns), "rows", **SMALL_PAGES | options)
-
-
-def assert_as_arrow_reads(monkeypatch):
-    ours = read("rows")
-    with monkeypatch.context() as patch:
-        patch.setattr(parquet_groups, "vector_pages", lambda *_: None)
-        assert ours == read("rows")
-    return ours
 
 
 @pytest.mark.parametrize(
@@ -54,38 +34,24 @@ def assert_as_arrow_reads(monkeypatch):
         {"kind": pa.large_list(pa.field("item", pa.float32(), False)), "compression": "none"},
         {"use_dictionary": False, "compression": "gzip", "write_page_checksum": True},
         {"row_group_size": 300},
+        {"use_dictionary": False, "use_byte_stream_split": True, "compression": "lz4"},
     ],
 )
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
-def test_plain_pages_are_copied(options, version, copied, monkeypatch):
+def test_vectors_are_read_in_any_encoding(options, version):
     save(list(ROWS), data_page_version=version, **options)
-    assert assert_as_arrow_reads(monkeypatch).rows == ROWS.tolist()
-    assert sum(copied) > 500
+    assert read("rows").rows == ROWS.tolist()
     assert_same_in_place("rows", None, Request("test"), 90)
 
 
-def test_another_writers_pages_are_copied(copied):
+def test_vectors_that_polars_wrote_are_read():
     pl.DataFrame({"x": ROWS}).write_parquet("rows", data_page_size=4096)
     assert read("rows").rows == ROWS.tolist()
-    assert sum(copied) == 700
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"use_dictionary": False, "use_byte_stream_split": True},
-        {"compression": "lz4"},
-        {"dictionary_pagesize_limit": 2**20},
-    ],
-)
-def test_other_pages_are_left_to_arrow(options, copied):
-    save(list(ROWS), **options)
-    assert (read("rows").rows, copied) == (ROWS.tolist(), [])
 
 
 @pytest.mark.parametrize("row", [0, 5, 301, 698])
 @pytest.mark.parametrize("fault", ["null value", "null row", "short and long"])
-def test_rows_that_are_no_plain_vectors_are_found_wherever_they_lie(row, fault, monkeypatch):
+def test_rows_that_are_no_plain_vectors_are_found_wherever_they_lie(row, fault):
     vectors = ROWS.tolist()
     if fault == "null value":
         vectors[row][3] = None
@@ -94,12 +60,7 @@ def test_rows_that_are_no_plain_vectors_are_found_wherever_they_lie(row, fault, 
     else:
         vectors[row + 1].append(vectors[row].pop())
     save(vectors)
-    assert min(assert_as_arrow_reads(monkeypatch).problems) == row
-
-
-def test_compressed_values_are_unpacked(copied):
-    save(list(ROWS.round(1)), use_dictionary=False, compression="zstd", data_page_version="2.0")
-    assert (read("rows").rows, sum(copied)) == (ROWS.round(1).tolist(), 700)
+    assert min(read("rows").problems) == row
 
 
 def test_a_damaged_file_gives_rows_or_a_clean_error():
