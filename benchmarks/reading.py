@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from benchmarks.common import best, print_row
+from shardscore.jobs.stages import staged
 from shardscore.storage.readers import Request, open_source
 
 ROWS, WIDTH = 200_000, 512
@@ -44,7 +45,7 @@ def make_files() -> None:
 
 
 def read(data: Any, size: tuple[int, int] | None = None) -> None:
-    for _ in open_source(data, None, Request("test", image_size=size)).batches():
+    for _ in staged(open_source(data, None, Request("test", image_size=size))).batches():
         pass
 
 

@@ -111,10 +111,7 @@ def run_trial(job: Job, step: Step, context: StepContext) -> None:
 def prepare(job: Job, context: StepContext) -> None:
     """Write the setup to score with: a model's classes, the best trial, the held-out accuracy."""
     setup = job.setup_to_prepare()
-    if setup.model.hints:
-        from shardscore.jobs.kinds.own_classes import with_classes
-
-        setup = with_classes(job, setup, context)
+    setup = kind_of(setup.spec).prepare(job, setup, context)
     if setup.spec.tune:
         setup = _with_best_trial(job, setup)
     setup = with_fits(job, setup)

@@ -23,16 +23,6 @@ _MODEL_FILE = re.compile(
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
-_KNOWN_ELSEWHERE_AS = {
-    "n_neighbors": "k",
-    "p": "metric",
-    "C": "c",
-    "cv": "folds",
-    "groups": "group",
-    "random_state": "seed",
-    "target": "label",
-}
-"""Options by the names that scikit-learn gives them."""
 
 
 def choices(kind: Any) -> list[str]:
@@ -60,13 +50,17 @@ def _with_leading_zero(value: Any) -> Any:
     return re.sub(r"^(-?)\.(?=\d+$)", r"\g<1>0.", value) if isinstance(value, str) else value
 
 
+def _takes_one_or_several(kind: Any) -> bool:
+    return any(get_origin(part) is tuple for part in get_args(kind))
+
+
 def _plain(name: str, value: Any) -> Any:
     """Accept what people type: comma lists, one value for a list, paths and NumPy numbers."""
     value = value.tolist() if hasattr(value, "tolist") else getattr(value, "job_id", value)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if name == "tag" and isinstance(value, Mapping):
         return [f"{key}={text}" for key, text in value.items()]
-    if name in ("metric", "scale"):
+    if _takes_one_or_several(FIELDS[name].type.__origin__):
         items = list(dict.fromkeys(_items(name, value)))
         return items[0] if len(items) == 1 else items
     if isinstance(FIELDS[name].default, tuple):
@@ -93,7 +87,8 @@ def clean_options(given: Mapping[str, Any]) -> Options:
     options = {}
     for key, value in given.items():
         if (name := key.replace("-", "_")) not in FIELDS:
-            close = difflib.get_close_matches(_KNOWN_ELSEWHERE_AS.get(name, name), FIELDS, 1)
+            close = [ours for ours, option in OPTIONS.items() if option.known_as == name]
+            close += difflib.get_close_matches(name, FIELDS, 1)
             advice = f"Did you mean {close[0]}?" if close else "See shardscore run --help."
             raise InputError(f"There is no job option {key!r}. {advice}")
         if value is None:

@@ -87,6 +87,8 @@ class Option(NamedTuple):
     group: Group
     help: str
     metavar: str | None = None
+    known_as: str | None = None
+    """Its name in scikit-learn, for which it is suggested."""
 
 
 class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -117,7 +119,12 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ] = None
     label: Annotated[
         str | None,
-        Option(Group.DATA, "The label column, by name or position. [default: label]", "COLUMN"),
+        Option(
+            Group.DATA,
+            "The label column, by name or position. [default: label]",
+            "COLUMN",
+            known_as="target",
+        ),
     ] = None
     id: Annotated[
         tuple[str, ...], Option(Group.DATA, "Columns to pass to the output, or none.", "COLUMNS")
@@ -225,7 +232,12 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     ] = None
     k: Annotated[
         tuple[Annotated[int, Meta(ge=1, le=MOST_K)], ...],
-        Option(Group.SEARCH, "Neighbours that vote. A comma list makes a sweep.", "N"),
+        Option(
+            Group.SEARCH,
+            "Neighbours that vote. A comma list makes a sweep.",
+            "N",
+            known_as="n_neighbors",
+        ),
     ] = (5,)
     weights: Annotated[
         tuple[Weighting, ...],
@@ -235,7 +247,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         Positive, Option(Group.TEMPERATURE, "T for temperature weights.", "T")
     ] = 0.07
     metric: Annotated[
-        Metric | tuple[Metric, ...], Option(Group.SEARCH, "l2, l1 or cosine.", "NAME")
+        Metric | tuple[Metric, ...], Option(Group.SEARCH, "l2, l1 or cosine.", "NAME", known_as="p")
     ] = "l2"
     ties: Annotated[Literal["smallest", "nearest"], Option(Group.VOTE, "Who wins a tied vote.")] = (
         "smallest"
@@ -248,7 +260,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     )
     c: Annotated[
         tuple[Positive, ...],
-        Option(Group.LBFGS, "lbfgs: inverse penalty. From a list, the best.", "C"),
+        Option(Group.LBFGS, "lbfgs: inverse penalty. From a list, the best.", "C", known_as="C"),
     ] = (1.0,)
     epochs: Annotated[Count, Option(Group.SGD, "sgd: the most passes.", "N")] = 15
     batch_size: Annotated[Count, Option(Group.SGD, "sgd: rows for each update.", "N")] = 100
@@ -264,6 +276,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             Group.TRAINING,
             "2 to 100, or loo: predict each training row from the other folds.",
             "N|loo",
+            known_as="cv",
         ),
     ] = None
     group: Annotated[
@@ -272,6 +285,7 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             Group.GROUPING,
             "Hold out rows with one value of this column together, or none.",
             "COLUMN",
+            known_as="groups",
         ),
     ] = None
     tune: Annotated[
@@ -296,7 +310,9 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     validation_rows: Annotated[
         Natural, Option(Group.TRAINING, "Training rows to hold out.", "N")
     ] = 0
-    seed: Annotated[Natural, Option(Group.RUNNING, "Seeds the samples and sgd.", "N")] = 0
+    seed: Annotated[
+        Natural, Option(Group.RUNNING, "Seeds the samples and sgd.", "N", known_as="random_state")
+    ] = 0
     shard_rows: Annotated[
         Annotated[int, Meta(ge=1, le=10**7)] | None,
         Option(Group.RUNNING, "Rows for each shard. [default: from the data]", "N"),

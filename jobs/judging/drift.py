@@ -8,6 +8,8 @@ import numpy as np
 
 from shardscore.array_type import Array
 from shardscore.jobs.job import Job
+from shardscore.jobs.kinds import kind_of
+from shardscore.jobs.kinds.base import Units
 from shardscore.jobs.labels import match_classes
 from shardscore.jobs.measures.ranking import Ranking
 from shardscore.jobs.reports.schema import Drift, Shift
@@ -36,7 +38,7 @@ def measure_drift(baseline: Results, results: Results, limit: float) -> Drift:
     """Each measure that both jobs have. One trips if it is significant and over the limit."""
     shared = set(baseline.facts.columns) & set(results.facts.columns)
     found = {}
-    if not _measure_alike(baseline.job, results.job):
+    if "nearest_distance" in shared and not _measure_alike(baseline.job, results.job):
         shared.discard("nearest_distance")
     if prediction_column(0) in shared:
         found["predictions"] = _compare_predictions(baseline, results)
@@ -55,14 +57,13 @@ def measure_drift(baseline: Results, results: Results, limit: float) -> Drift:
     return {"baseline": baseline.job.id, "limit": limit, "measures": measures}
 
 
+def _units(job: Job) -> Units:
+    return kind_of(job.spec).distance_units(job)
+
+
 def _measure_alike(before: Job, now: Job) -> bool:
     """Whether two jobs' distances are in the same units."""
-
-    def space(job: Job) -> object:
-        spec = job.spec
-        return spec.distance, spec.scaling, job.model.layout.width, spec.encoder is None
-
-    if space(before) != space(now):
+    if _units(before).name != _units(now).name:
         return False
     ours, theirs = before.model.own, now.model.own
     if not (ours and ours.trial and theirs and theirs.trial):
@@ -130,21 +131,8 @@ def _compare_values(baseline: Results, results: Results, column: str) -> _Differ
     def values(side: Results) -> Iterator[Array]:
         return (to_numpy(split_rejected(result.table)[0][column]) for result in side)
 
-    noise = _rounding_of_distances(results.job) if column == "nearest_distance" else 0.0
+    noise = _units(results.job).rounding if column == "nearest_distance" else 0.0
     return kolmogorov_smirnov(values(baseline), values(results), noise)
-
-
-def _rounding_of_distances(job: Job) -> float:
-    """How far saving the rows as float32 could move a distance."""
-    spec = job.spec
-    model = job.plan.setup.model
-    assert job.model.training
-    width = job.model.training.features.shape[1]
-    length = width if spec.distance == "l1" else math.sqrt(width)
-    if spec.scaling != "none" or spec.distance == "cosine" or spec.encoder or not model.value_range:
-        return 1e-5 * length
-    # One column of dates would make the allowance larger than the distances themselves.
-    return min(1e-3, 2**-22 * max(-model.value_range.low, model.value_range.high) * length)
 
 
 def kolmogorov_smirnov(

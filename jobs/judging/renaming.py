@@ -63,7 +63,7 @@ def renaming_doubt(results: Results, counts: Counts, roc_auc: float | None) -> R
             "List them in their true order in a file, one to a line, and pass it to --classes. "
             "The best order is under doubt in the job's report.json."
         )
-    if reading.lone_class is not None and results.job.spec.prediction:
+    if reading.lone_class is not None and results.job.plan.test_layout.predictions:
         remedy += " If it is the prediction's own confidence, pass `--model-scores confidence`."
     finding = (
         f"The scores were taken for the classes {listed(unchanged)} in order, which gives "

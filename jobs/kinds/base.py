@@ -6,7 +6,7 @@ A kind's module must be light: it imports NumPy, Numba or TensorFlow only inside
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardscore.errors import DamagedFileError
@@ -39,6 +39,13 @@ class Loaded(NamedTuple):
     device: str = "cpu"
 
 
+class Units(NamedTuple):
+    name: Hashable
+    """Equal for two jobs whose distances can be compared, if their encoders agree."""
+    rounding: float
+    """How far saving the rows as float32 could move a distance."""
+
+
 class Kind(ABC):
     name: str
     command = "run"
@@ -60,6 +67,10 @@ class Kind(ABC):
         """Take in a model or predictions from elsewhere, and open the test set to suit them."""
         raise NotImplementedError
 
+    def prepare(self, job: Job, setup: Setup, context: StepContext) -> Setup:
+        """On a worker, finish what `adopt` could not."""
+        return setup
+
     def recipe(self, setup: Setup) -> object:
         """Check the options against the training set. If it has a `fit`, return what decides it."""
         return None
@@ -78,6 +89,10 @@ class Kind(ABC):
 
     def row_cost(self, setup: Setup) -> RowCost:
         return RowCost()
+
+    def distance_units(self, job: Job) -> Units:
+        """Those of its column `nearest_distance`, if it has one."""
+        raise NotImplementedError
 
     def report(self, job: Job) -> dict[str, Any]:
         """Entries to add to report.json."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardscore.errors import InputError
 from shardscore.jobs.context import StepContext
-from shardscore.jobs.kinds.base import ON_A_TRAINING_SET, TRAINED, Kind, Loaded
+from shardscore.jobs.job import Job
+from shardscore.jobs.kinds.base import ON_A_TRAINING_SET, TRAINED, Kind, Loaded, Units
 from shardscore.jobs.plan import RowCost, Setup
 from shardscore.jobs.spec import Group, JobSpec
 
@@ -59,6 +61,18 @@ class Knn(Kind):
         # Among few features a tree passes over most rows. Each feature about doubles the rest.
         compared = min(rows, 256 * 2 ** min(width, 32))
         return RowCost(min(1e-4, 1e-6 + compared * width / _COMPARISONS_A_SECOND), outputs)
+
+    def distance_units(self, job: Job) -> Units:
+        spec = job.spec
+        name = spec.distance, spec.scaling, job.model.layout.width, spec.encoder is None
+        assert job.model.training
+        width = job.model.training.features.shape[1]
+        length = width if spec.distance == "l1" else math.sqrt(width)
+        values = job.plan.setup.model.value_range
+        if spec.scaling != "none" or spec.distance == "cosine" or spec.encoder or not values:
+            return Units(name, 1e-5 * length)
+        # One column of dates would make the allowance larger than the distances themselves.
+        return Units(name, min(1e-3, 2**-22 * max(-values.low, values.high) * length))
 
     def describe(self, report: dict[str, Any]) -> list[str]:
         options = report["options"]

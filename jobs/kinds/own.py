@@ -28,7 +28,7 @@ class Own(Kind):
     def adopt(
         self, job: Job, spec: JobSpec, context: StepContext, open_test: Callable[..., Source | None]
     ) -> tuple[Model, Source | None]:
-        from shardscore.jobs.kinds.own_classes import class_names, with_classes
+        from shardscore.jobs.kinds.own_classes import class_names
         from shardscore.jobs.own_model import OwnModel
         from shardscore.jobs.stages import staged
 
@@ -38,7 +38,12 @@ class Own(Kind):
             return _UNKNOWN, None
         hints = ClassHints(names, own.set_up(spec, staged(test)))
         setup = Setup(spec, replace(_UNKNOWN, layout=test.layout, own=own.record, hints=hints))
-        return (with_classes(job, setup, context) if own.may_load else setup).model, test
+        return (self.prepare(job, setup, context) if own.may_load else setup).model, test
+
+    def prepare(self, job: Job, setup: Setup, context: StepContext) -> Setup:
+        from shardscore.jobs.kinds.own_classes import with_classes
+
+        return with_classes(job, setup, context) if setup.model.hints else setup
 
     def load(self, training: TrainingSet, context: StepContext) -> Loaded:
         from shardscore.jobs.own_model import OwnModel

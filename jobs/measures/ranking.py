@@ -79,7 +79,7 @@ class _Magnitudes:
             self._order(bits[: len(keys)], out=keys)
             keys <<= _ONE
             keys |= marks[: len(keys)]
-            self._filled = self._filled + len(keys)
+            self._filled += len(keys)
             self._is_sorted = False
             bits, marks = bits[len(keys) :], marks[len(keys) :]
 
@@ -96,7 +96,7 @@ class _Magnitudes:
             weakref.finalize(self, self._file.close)
         self._file.write(self._last_run().data)
         self._filled = 0
-        self._runs = self._runs + 1
+        self._runs += 1
 
     def steps(self) -> Iterator[Steps]:
         rows_before = marked_before = 0
@@ -110,7 +110,7 @@ class _Magnitudes:
                 floats = (self._order(values[ends]) & np.uint64(2**63 - 1)).view(np.float64)
                 marked_at_ends = marked[ends]
                 yield Steps(floats, ends + (rows_before + 1) - marked_at_ends, marked_at_ends)
-            rows_before = rows_before + len(keys)
+            rows_before += len(keys)
             marked_before = int(marked[-1])
 
     def _blocks(self) -> Iterator[tuple[Array, np.uint64 | None]]:

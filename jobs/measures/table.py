@@ -16,7 +16,7 @@ from shardscore.jobs.labels import greater_class, match_classes
 from shardscore.jobs.measures.counts import LEAST_PROBABILITY
 from shardscore.jobs.measures.ranking import Areas
 from shardscore.jobs.plan import Setup
-from shardscore.jobs.spec import JobSpec
+from shardscore.jobs.spec import Group, JobSpec
 from shardscore.storage.columns import label_text
 from shardscore.storage.schema import Label
 from shardscore.text import listed
@@ -172,7 +172,7 @@ def check_requirements(spec: JobSpec, classes: list[Label]) -> None:
     """Refuse what could never be judged. While the `classes` are unknown, pass an empty list."""
     for text in spec.require:
         requirement = parse_requirement(text)
-        if requirement.measure.needs_scores and spec.prediction and not spec.scores:
+        if requirement.measure.needs_scores and not Group.SCORED.applies(spec):
             raise InputError(f"`--require {text}` needs scores. Name their columns with --scores.")
         if not classes:
             continue

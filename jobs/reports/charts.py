@@ -120,3 +120,7 @@ class Chart:
     def __html__(self) -> Markup:
         frame = Markup('<svg viewBox="0 0 {} {}" role="img" aria-label="{}">{}</svg>')
         return frame.format(_WIDTH, _HEIGHT, self.title, Markup().join(self._marks))
+
+
+def whole_axis(title: str, values: Iterable[float]) -> Axis:
+    return Axis(title, values, show=lambda value: f"{value:g}" if value % 1 == 0 else "")

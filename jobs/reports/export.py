@@ -24,6 +24,7 @@ from shardscore.jobs.reports.destination import (
 )
 from shardscore.jobs.reports.page import history_page, report_page, stored_page
 from shardscore.jobs.reports.schema import Report, report_of
+from shardscore.jobs.reports.training import write_tensorboard
 from shardscore.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def export(job: Job, report: Report, out: Folder, *, csv: bool, tensorboard: boo
 
             write_csv(stage / main, stage / csv_name, report["classes"])
         if tensorboard and not os.path.exists(folder / "tensorboard" / job.id):
-            _write_tensorboard(report.get("training", {}), stage / "tensorboard" / job.id)
+            write_tensorboard(report, stage / "tensorboard" / job.id)
     for path in others:
         moved = f" It is now {path.name}.old." if path in stale else ""
         log.warning("%s is not from this job.%s", path, moved)
@@ -88,19 +89,3 @@ def export_history(store: Store, name: str, rows: list[dict[str, Any]], out: str
                 linked.add(job.id)
         (stage / "history.html").write_text(history_page(name, rows, linked), "utf-8")
     return folder / "history.html"
-
-
-def _write_tensorboard(training: dict[str, Any], folder: Path) -> None:
-    steps = training.get("epochs") or [
-        {"objective": value} for value in training.get("iterations", ())
-    ]
-    if not steps:
-        log.warning("Only a job that trained softmax has TensorBoard logs.")
-        return
-    from tensorboard.summary import Writer
-
-    writer = Writer(str(folder))
-    for step, figures in enumerate(steps, 1):
-        for name in figures.keys() - {"epoch"}:
-            writer.add_scalar(name, figures[name], step)
-    writer.close()

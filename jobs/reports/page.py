@@ -3,6 +3,7 @@
 import shlex
 from contextlib import suppress
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from shardscore.jobs.reports.summary import (
     summarise,
     suspects_table,
 )
+from shardscore.jobs.reports.training import training_tables
 from shardscore.jobs.spec import Group, JobSpec, flag
 
 _MOST_TABLE_CLASSES = 20
@@ -109,6 +111,7 @@ def report_page(job: Job, report: Report) -> str:
     drawn = dict[str, Any]()
     if suspects := report.get("suspects"):
         tables[-1] = suspects_table(suspects)  # The summary has only the first few.
+    tables += starmap(TextTable, training_tables(report))
     with suppress(DamagedFileError, FileNotFoundError):  # The figures stand without the rows.
         if main_output(job.spec) == NEIGHBOURS:
             tables.append(_first_neighbours(job))

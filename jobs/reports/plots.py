@@ -1,13 +1,23 @@
 """The charts that can be drawn from a report, or from a schedule's history."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any
 
-from shardscore.jobs.reports.charts import BAD, COLOURS, GREY, Axis, Chart, Point, percent_axis
+from shardscore.jobs.kinds import KINDS
+from shardscore.jobs.reports.charts import (
+    BAD,
+    COLOURS,
+    GREY,
+    Axis,
+    Chart,
+    percent_axis,
+    whole_axis,
+)
 from shardscore.jobs.reports.schema import Calibration, Curves, Report, Settings
+from shardscore.jobs.reports.training import training_charts
 from shardscore.text import DRIFT_TITLES
 
 _MOST_WORKERS = 40
@@ -22,38 +32,14 @@ def report_charts(report: Report) -> Iterator[Chart]:
         yield _precision(
             curves, f"Precision and recall (average {report['average_precision']:.4f})"
         )
-    if labelled and len({variant.get("k") for variant in report["variants"]}) > 1:
-        yield _accuracy_against_k(report["variants"])
+    if labelled and len(report["variants"]) > 1:
+        x, series = KINDS[report["model"]].swept
+        yield from _accuracy_against(x, series, report["variants"])
     if (folds := report.get("folds")) and folds["accuracies"] and folds["mean"] is not None:
         yield _fold_accuracies(folds["accuracies"], folds["mean"])
-    training = report.get("training", {})
-    if epochs := training.get("epochs"):
-        for measure in ("loss", "accuracy"):
-            lines = {
-                name: [(epoch["epoch"], epoch[key]) for epoch in epochs]
-                for name, key in (("training", measure), ("held out", f"validation_{measure}"))
-                if key in epochs[0]
-            }
-            yield _lines(f"{measure.capitalize()} for each epoch", "epoch", measure, lines)
-    if values := training.get("iterations"):
-        lines = {"training": list(enumerate(values))}
-        yield _lines("Objective for each iteration", "iteration", "objective", lines)
+    yield from training_charts(report)
     if labelled and report["calibration"]:
         yield _calibration(report["calibration"])
-
-
-def _whole_axis(title: str, values: Iterable[float]) -> Axis:
-    return Axis(title, values, show=lambda value: f"{value:g}" if value % 1 == 0 else "")
-
-
-def _lines(title: str, x: str, y: str, lines: dict[str, list[Point]]) -> Chart:
-    xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
-    chart = Chart(
-        title, _whole_axis(x, xs), percent_axis(y, ys) if y == "accuracy" else Axis(y, ys)
-    )
-    for name, points in lines.items():
-        chart.series(name, points)
-    return chart
 
 
 def _unit_square(title: str, x: str, y: str) -> Chart:
@@ -79,7 +65,7 @@ def _precision(curves: Curves, title: str) -> Chart:
 
 
 def _fold_accuracies(accuracies: list[float], mean: float) -> Chart:
-    across = _whole_axis("fold", (-0.4, len(accuracies) - 0.6))
+    across = whole_axis("fold", (-0.4, len(accuracies) - 0.6))
     title = "Accuracy in each fold, and the mean"
     chart = Chart(title, across, percent_axis("accuracy", accuracies))
     chart.line([(across.low, mean), (across.high, mean)], GREY, width=1.5)
@@ -88,25 +74,27 @@ def _fold_accuracies(accuracies: list[float], mean: float) -> Chart:
     return chart
 
 
-def _accuracy_against_k(variants: list[Settings]) -> Chart:
-    ks = sorted({variant["k"] for variant in variants})
-    place = math.log if ks[-1] > 15 * ks[0] else float
+def _accuracy_against(x: str, series: str, variants: list[Settings]) -> Iterator[Chart]:
+    """A sweep of two options: a positive number along the axis, and a line for each word."""
+    xs = sorted({variant[x] for variant in variants})
+    if len(xs) == 1:
+        return
+    place = math.log if xs[-1] > 15 * xs[0] else float
     names: dict[float, int] = {}
-    for k in ks:  # As many ticks as fit.
-        if not names or place(k) - max(names) > (place(ks[-1]) - place(ks[0])) / 13:
-            names[place(k)] = k
-    across = Axis("k", map(place, ks), show=lambda at: str(names[at]), ticks=list(names))
+    for value in xs:  # As many ticks as fit.
+        if not names or place(value) - max(names) > (place(xs[-1]) - place(xs[0])) / 13:
+            names[place(value)] = value
+    across = Axis(x, map(place, xs), show=lambda at: str(names[at]), ticks=list(names))
     bounds = (bound for variant in variants for bound in variant["accuracy_interval"])
-    chart = Chart(
-        "Accuracy against k, with 95% intervals", across, percent_axis("accuracy", bounds)
-    )
-    for weights in dict.fromkeys(variant["weights"] for variant in variants):
-        own = sorted((v for v in variants if v["weights"] == weights), key=lambda v: v["k"])
+    title = f"Accuracy against {x}, with 95% intervals"
+    chart = Chart(title, across, percent_axis("accuracy", bounds))
+    for name in dict.fromkeys(variant[series] for variant in variants):
+        own = sorted((v for v in variants if v[series] == name), key=lambda v: v[x])
         for variant in own:
-            bar = [(place(variant["k"]), bound) for bound in variant["accuracy_interval"]]
-            chart.line(bar, chart.colour(weights), width=5, opacity=0.2)
-        chart.series(weights, [(place(variant["k"]), variant["accuracy"]) for variant in own])
-    return chart
+            bar = [(place(variant[x]), bound) for bound in variant["accuracy_interval"]]
+            chart.line(bar, chart.colour(name), width=5, opacity=0.2)
+        chart.series(name, [(place(variant[x]), variant["accuracy"]) for variant in own])
+    yield chart
 
 
 def _calibration(calibration: Calibration) -> Chart:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from shardscore.jobs.job import PREDICTIONS
 from shardscore.jobs.kinds import kind_of, main_output
 from shardscore.jobs.reports.schema import DataSet, Drift, Folds, Report, Settings, Suspect, Tuning
+from shardscore.jobs.reports.training import training_warnings
 from shardscore.jobs.spec import JobSpec
 from shardscore.text import (
     DRIFT_TITLES,
@@ -74,11 +75,7 @@ def _warnings(report: Report) -> Iterator[str]:
             f"WARNING: training values run from {train}, but test values from {test}. "
             "Give both sets the same scale."
         )
-    if report.get("training", {}).get("converged") is False:
-        yield (
-            "WARNING: training has NOT CONVERGED, so the model may be far from its best. "
-            "Try --scale standard or a smaller --c."
-        )
+    yield from training_warnings(report)
 
 
 def _verdict(report: Report) -> str:

@@ -111,8 +111,8 @@ def grouped(
         read_up_to(size := shared_out(most, max(known_rows or 0, given), workers))
         if (wanted := min(size, held_rows)) == 0:
             return
-        held_rows = held_rows - wanted
-        given = given + wanted
+        held_rows -= wanted
+        given += wanted
         shard = []
         while wanted:
             piece = held.popleft()
@@ -192,8 +192,8 @@ class Feed:
         for group in groups or self._grouped(chosen_rows(self.source, self._setup)):
             if count not in present:
                 yield count, partial(self._shard, group)
-            rows = rows + sum(len(piece.row_numbers) for piece in group)
-            count = count + 1
+            rows += sum(len(piece.row_numbers) for piece in group)
+            count += 1
         self._reached_end(rows, count)
 
     def write_summary(self) -> None:

@@ -98,7 +98,8 @@ def _completer(words: list[str]) -> Callable[[click.Context, click.Parameter, st
 
 
 def _job_option(name: str) -> Any:
-    (group, text, metavar), field = OPTIONS[name], FIELDS[name]
+    group, text, metavar, _ = OPTIONS[name]
+    field = FIELDS[name]
     if isinstance(field.default, bool):
         return option(flag(name), text, group, is_flag=True, default=None)
     several = isinstance(field.default, tuple)

@@ -95,7 +95,7 @@ class Fleet:
             if not worker.leaving and size:
                 log.warning("Worker %s ended (status %s).", worker.name, worker.process.returncode)
                 self._no_starts_until = time.monotonic() + 0.5
-                self.deaths = self.deaths + 1
+                self.deaths += 1
         staying = [worker for worker in self._workers if not worker.leaving]
         for worker in staying[size:]:
             worker.leaving = True

@@ -58,8 +58,8 @@ class TreeScreen:
         missed = []
         if len(trial):
             missed.append(self._search(queries, trial, nearest))
-            self._tried = self._tried + len(trial)
-            self._given_up = self._given_up + len(missed[0])
+            self._tried += len(trial)
+            self._given_up += len(missed[0])
         if self._given_up * 3 >= _TRIAL_QUERIES:  # The tree does not suit this data.
             return np.concatenate([*missed, rest])
         parts = self._resources.batches(
@@ -225,7 +225,7 @@ def _descend(
                 keys = simd.without(keys, least)
                 if depth < leaf_depth:
                     simd.store(gaps, depth * _FAN, keys)
-                    depth = depth + 1
+                    depth += 1
                     node = node * _FAN + lane
                     break
                 work += 1

@@ -104,7 +104,7 @@ class Contents:
     def add(self, column: pa.Array) -> Matrix | None:
         """Tally the next rows. While all numbers are whole, return them, with NaN for the rest."""
         first_row = self.rows
-        self.rows = self.rows + len(column)
+        self.rows += len(column)
         if column.type == pa.string():
             column = self._numbers_among_text(column)
         elif not cells.is_scalar(column.type):
