@@ -8,7 +8,15 @@ from shardscore.array_type import Array
 from shardscore.models.compute import lanes
 from shardscore.models.compute.jit import inline, kernel
 from shardscore.models.compute.resources import Resources
-from shardscore.models.compute.simd import at_most, load1, loadable, lowest_bit, splat, total
+from shardscore.models.compute.simd import (
+    at_most,
+    count_bits,
+    load1,
+    loadable,
+    lowest_bit,
+    splat,
+    total,
+)
 from shardscore.models.prediction import Logits, Votes
 
 NO_RANK = 2**31 - 1
@@ -124,10 +132,10 @@ def _decide_logits(
             leading = lanes.at_least(values, top)
             if leading and not leaders:
                 best = at + lowest_bit(leading)
-            leaders += lanes.count_bits(leading)
+            leaders += count_bits(leading)
             before_label = (1 << min(max(label - at, 0), 8)) - 1
             above = ~at_most(values, level) & 0xFF
-            ahead += lanes.count_bits(above | (lanes.at_least(values, level) & before_label))
+            ahead += count_bits(above | (lanes.at_least(values, level) & before_label))
             if not are_probabilities:
                 shares = lanes.exponential(values - splat(top))
                 sums = sums + shares

@@ -18,6 +18,7 @@ from shardscore.models.compute.simd import (
     Vector,
     broadcast,
     call,
+    count_bits,
     instruction,
     maximum,
     read,
@@ -117,11 +118,6 @@ def at_least(builder: Any, kinds: Any, vector: Any, limit: Any) -> Any:
     lanes = vector.type.count
     passed = builder.fcmp_ordered(">=", vector, broadcast(builder, limit, lanes))
     return builder.zext(builder.bitcast(passed, ir.IntType(lanes)), I64)
-
-
-@instruction(lambda bits: types.int64)
-def count_bits(builder: Any, kinds: Any, bits: Any) -> Any:
-    return builder.ctpop(bits)
 
 
 @instruction(lambda vector: vector)
