@@ -180,7 +180,7 @@ def _spellings(label: Label) -> list[tuple[int, object]]:
     """The keys by which a label can match a class, strictest first, each with its rank."""
     text = label_text(label)
     composed = unicodedata.normalize("NFC", text)
-    folded = composed.casefold()
+    folded = " ".join(composed.casefold().split())
     loose = numeric_value({"true": "1", "false": "0"}.get(folded, text.removesuffix(",0")))
     keys = enumerate((text, numeric_value(label), composed, folded, loose))
     return [(rank, key) for rank, key in keys if key is not None]

@@ -48,6 +48,12 @@ def test_labels_match_however_a_library_spelled_them(train, test):
     assert (result.accuracy, result.report["unseen_labels"]) == (1, [])
 
 
+def test_a_label_matches_whatever_kind_of_space_it_has():
+    train = {"x": [0, 9], "label": ["sea lion", "cat"]}
+    test = {"x": [0, 0], "label": ["sea\xa0lion", "sea  lion"]}
+    assert shardscore.run(train, test, k=1).accuracy == 1
+
+
 def test_float32_labels_match_their_spelling():
     train = {"x": [0, 9], "label": np.array([0.1, 0.2], "f4")}
     assert shardscore.run(train, {"x": [0, 9], "label": [0.1, 0.2]}, k=1).accuracy == 1

@@ -1,6 +1,7 @@
 """Labels in text: one to a line, columns under a header, or a picture's path and its label."""
 
 import re
+from itertools import pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,19 +17,21 @@ from shardscore.storage.readers.source import Request
 
 _AS_NUMPY_WRITES = r"^-?\d\.\d{18}e[-+]\d\d$"
 _NUMBER = r"[-+]?\d[-+.\deE]*"
+_HEAD_LINES = 12
 
 
 def text_labels(file: InputFile, request: Request, rows: int | None) -> pa.Table:
     """The file's columns as text, for data that has so many rows, if that is known."""
     encoding = request.encoding or text.detect_encoding(file)
     with text.open_lines(file, encoding) as lines:
-        first, second = lines.line(), lines.line()
-        if separator := _separator(first, second):
-            table = _cells(
-                Delimited(file, encoding, Request(request.role, header=False), separator)
-            )
+        head = [lines.line() for _ in range(_HEAD_LINES)]
+        if separator := _separator(*head[:2]):
+            unnamed = Request(request.role, header=False)
+            table = _cells(Delimited(file, encoding, unnamed, separator))
+        elif heading := _heading_under_titles(head, request):
+            return _cells(Delimited(file, encoding, Request(request.role, label=heading)))
         else:
-            table = pa.table({"label": _lines([first, second], lines, rows, file.name)})
+            table = pa.table({"label": _lines(head, lines, rows, file.name)})
     names = [column[0].as_py().strip() for column in table.itercolumns()]
     if len(names) == 1 and not _is_heading(table.column(0), request, rows):
         names = ["label"]
@@ -37,6 +40,16 @@ def text_labels(file: InputFile, request: Request, rows: int | None) -> pa.Table
     else:
         table = table.slice(1)
     return pa.table(list(map(_without_exponents, table.columns)), names)
+
+
+def _heading_under_titles(head: list[str], request: Request) -> str | None:
+    """The name of the labels' column, if a line is a header of several columns with that one."""
+    for line, below in pairwise(head):
+        separator = below and _separator(line, below)
+        for cell in line.split(separator) if separator else ():
+            if is_label_heading(name := cell.strip('" \n')) or name == request.label:
+                return name
+    return None
 
 
 def _cells(file: Delimited) -> pa.Table:
@@ -60,15 +73,18 @@ def _lines(blocks: list[str], rest: text.Lines, rows: int | None, name: str) -> 
                 f"There are {rows:,} rows but over {count:,} labels in {name}. "
                 "Give one label for each row."
             )
-    if not blocks[0].strip() + blocks[-1].strip():
+    if not (content := "".join(blocks).rstrip()):
         raise InputError(f"There is no column of labels in {name}. Write one to a line.")
-    lines = pc.split_pattern(texts(["".join(blocks).rstrip("\n")]), "\n").flatten()
+    lines = pc.split_pattern(texts([content]), "\n").flatten()
     return pc.replace_substring(pc.replace_substring_regex(lines, '^"(.*)"$', r"\1"), '""', '"')
 
 
 def _separator(first: str, second: str) -> str | None:
-    """A label may hold a comma or a space, so one line with either proves nothing."""
-    first, second = (re.sub(r'"[^"]*"', "x", line).strip(" \n") for line in (first, second))
+    """A label may hold a comma or a space, so one line with either proves nothing.
+
+    Nor does the line `sep=;`, which is written for Excel.
+    """
+    first, second = (re.sub(r'"[^"]*"|^sep=.$', "x", line).strip(" \n") for line in (first, second))
     for mark in "\t,;":
         if mark in first and (mark in second or not second):
             return mark
