@@ -26,6 +26,8 @@ from shardscore.models.own.forms import load_model
 from shardscore.models.own.reference import form_of
 
 SCALE = 1 / 255
+DIGITS: dict[str, Any] = {"input_scale": SCALE, "classes": range(10)}
+"""An untrained network's outputs would otherwise be in doubt."""
 
 
 def save_digits_cnn() -> str:
@@ -71,7 +73,7 @@ def digits(rows: int, rounds: int, model: str | None) -> None:
     contestants = {
         "`model.predict`": lambda: predict(test[0], path),
         "`model.predict`, batches of 256": lambda: predict(test[0], path, 256),
-        "`shardscore.run`": lambda: shardscore.run(test=test, model_from=path, input_scale=SCALE),
+        "`shardscore.run`": lambda: shardscore.run(test=test, model_from=path, **DIGITS),
     }
     race(contestants, rows, rounds)
 
@@ -93,7 +95,7 @@ def fleet(rows: int, rounds: int, model: str | None) -> None:
         cluster.fleet(2)
         pixels = client.persist(dask.array.from_array(test[0], chunks=(-(-rows // 8), -1)))
         classes = pixels.map_blocks(predict, path, drop_axis=1, meta=np.empty(0, np.int64))
-        options = {"test": test, "model_from": path, "input_scale": SCALE}
+        options = {"test": test, "model_from": path, **DIGITS}
         contestants = {
             "Dask with `model.predict`": classes.compute,
             "`shardscore.submit`": lambda: cluster.submit(**options).wait(),

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardscore.errors import StoreError
 from shardscore.jobs.context import ModelCache, StepContext
@@ -19,7 +19,9 @@ from shardscore.models.compute import machine
 from shardscore.models.compute.resources import Resources
 from shardscore.storage.ahead import map_ahead
 from shardscore.storage.store import Store
-from shardscore.workers.runner import Runner
+
+if TYPE_CHECKING:  # It loads Numba, which a process that has workers does not need.
+    from shardscore.workers.runner import Runner
 
 Finish = Callable[[Job, Feed | None], None]
 _MOST_ROUNDS = 14  # Each action once, with room to redo what turns out to be damaged.
@@ -71,8 +73,10 @@ def _kept_between_runs(device: str, pid: int) -> tuple[Resources, ModelCache]:
     return Resources(device=device), ModelCache()
 
 
-def local_runner(device: str, allowed_python: Collection[str]) -> Runner:
+def local_runner(device: str, allowed_python: Collection[str]) -> "Runner":
     """A runner with all of this process's cores, and the models of its earlier runs."""
+    from shardscore.workers.runner import Runner
+
     chosen = "gpu" if machine.usable_gpus(device) else "cpu"
     resources, models = _kept_between_runs(chosen, os.getpid())
     resources.threads = machine.threads()
@@ -82,7 +86,7 @@ def local_runner(device: str, allowed_python: Collection[str]) -> Runner:
     return Runner(resources, allowed_python=allowed_python, models=models)
 
 
-def run_here(job: Job, feed: Feed | None, runner: Runner, progress: Progress) -> None:
+def run_here(job: Job, feed: Feed | None, runner: "Runner", progress: Progress) -> None:
     """With a `feed`, shards go from the reader to the model, and no copy of them is stored."""
     if feed and job.plan.setup.spec.in_place:
         feed.store_shards()
@@ -108,7 +112,7 @@ def run_here(job: Job, feed: Feed | None, runner: Runner, progress: Progress) ->
 
 
 def _score(
-    runner: Runner,
+    runner: "Runner",
     job: Job,
     shards: Iterable[tuple[int, Callable[[], Shard | None]]],
     progress: Progress,

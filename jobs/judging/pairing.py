@@ -1,10 +1,11 @@
 """Finding the rows that two jobs share. Rows pair only where they can be shown to be the same.
 
-Each job's rows are dealt by their keys into a few temporary files, and paired a file at a time, so
-that memory does not grow with the jobs.
+So that memory does not grow with the jobs, rows are paired a part at a time. To pair them by id,
+each job's are first dealt by their keys into a few temporary files.
 """
 
 import tempfile
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from shardscore.storage.columns import single_chunk, to_arrow, to_numpy
 
 FLIPS_KEPT = 1000
 _ROWS_AT_ONCE = 2**19
+_ROWS_IN_A_RUN = 2**15  # They stay in the processor's cache.
 _VERDICT = np.dtype([("key", "u8"), ("row", "i8"), ("truth", "i4"), ("prediction", "i4")])
 """`truth` is -1 for a row without a label, and `prediction` for one that was rejected."""
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -107,7 +109,7 @@ def pair_rows(a: Verdicts, b: Verdicts) -> Pairs | None:
         by_id = _pair_by_found_ids(a, b, same_rows=same_rows)
     if by_id or not same_rows:
         return by_id
-    return _pair("position", a, b, *[lambda table: to_numpy(table["row"])] * 2)
+    return _pair("position", a, b, zip(_in_runs(a), _in_runs(b), strict=False))
 
 
 def _scored_the_same_rows(a: Results, b: Results) -> bool:
@@ -144,8 +146,11 @@ def _pair_by_ids(a: Verdicts, b: Verdicts, in_a: list[str], in_b: list[str]) -> 
             hashes = (hashes ^ hashes >> 32) * _MIXER + _hashes(column, as_integers=as_integers)
         return hashes
 
+    count = min(256, 1 + max(a.counts[1], b.counts[1]) // _ROWS_AT_ONCE)
+    ours = _dealt(a, partial(keys, a, in_a), count)
+    theirs = _dealt(b, partial(keys, b, in_b), count)
     with suppress(_NoKeyError):
-        return _pair("id", a, b, partial(keys, a, in_a), partial(keys, b, in_b))
+        return _pair("id", a, b, zip(ours, theirs, strict=True))
     return None
 
 
@@ -160,12 +165,11 @@ def _hashes(column: pa.Array, *, as_integers: bool) -> Array:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, cells.to_pylist()), np.uint64, len(column))
 
 
-def _pair(by: str, a: Verdicts, b: Verdicts, keys_a: Keys, keys_b: Keys) -> Pairs | None:
-    """None if no key is in both jobs."""
+def _pair(by: str, a: Verdicts, b: Verdicts, parts: Iterator[tuple[Array, Array]]) -> Pairs | None:
+    """Each of `parts` has both jobs' verdicts for some keys. None if no key is in both jobs."""
     pairs = Pairs(by)
-    count = min(256, 1 + max(a.counts[1], b.counts[1]) // _ROWS_AT_ONCE)
     class_in_a = np.array([*match_classes(b.results.classes, a.results.classes)[0], -1])
-    for ours, theirs in zip(_dealt(a, keys_a, count), _dealt(b, keys_b, count), strict=True):
+    for ours, theirs in parts:
         if not np.array_equal(ours["key"], theirs["key"]):
             _, in_a, in_b = np.intersect1d(ours["key"], theirs["key"], True, return_indices=True)
             ours = ours.take(in_a)
@@ -181,6 +185,27 @@ def _pair(by: str, a: Verdicts, b: Verdicts, keys_a: Keys, keys_b: Keys) -> Pair
         flips = np.vstack([pairs.flips, np.column_stack([ours[flipped], theirs[flipped]])])
         pairs.flips = flips[np.argsort(flips["row"][:, 1])[:FLIPS_KEPT]]
     return pairs if pairs.rows else None
+
+
+def _in_runs(side: Verdicts) -> Iterator[Array]:
+    """A job's verdicts for one run of the input's rows after another, keyed by their rows."""
+    held: list[Array] = []
+    stop = _ROWS_IN_A_RUN
+    for _, verdicts in side:
+        verdicts["key"] = verdicts["row"]
+        while verdicts["row"][-1] >= stop:
+            cut = bisect_left(verdicts["row"], stop)
+            yield _joined([*held, verdicts[:cut]])
+            held = []
+            verdicts = verdicts[cut:]
+            stop += _ROWS_IN_A_RUN
+        held.append(verdicts)
+    yield _joined(held)
+
+
+def _joined(parts: list[Array]) -> Array:
+    """As bytes, since NumPy would copy a field at a time."""
+    return np.frombuffer(b"".join(part.data for part in parts), _VERDICT)
 
 
 def _dealt(side: Verdicts, keys_of: Keys, count: int) -> Iterator[Array]:

@@ -57,6 +57,20 @@ def test_rows_pair_by_position_only_in_the_same_test_set(cli):
     assert "unpaired" in cli("compare", a.job_id, other.job_id).out
 
 
+def test_rows_pair_by_position_across_shards_of_other_sizes(monkeypatch):
+    monkeypatch.setattr("shardscore.jobs.judging.pairing._ROWS_IN_A_RUN", 16)
+    x = np.linspace(0, 9, ROWS)
+    test = {"x": x, "label": [None if 30 <= at < 90 else "a" for at in range(ROWS)]}
+    a, b = (
+        shardscore.run({"x": [0, far], "label": ["a", "b"]}, test, k=1, shard_rows=rows)
+        for far, rows in ((2, 7), (12, 50))
+    )
+    found = shardscore.compare(a, b)
+    gained = [at for at in range(ROWS) if 1 < x[at] <= 6 and test["label"][at]]
+    assert (found["paired_by"], found["paired_rows"], found["lost"]) == ("position", 140, 0)
+    assert [flip["row_b"] for flip in found["flipped"]] == gained
+
+
 def test_a_baseline_fails_only_on_a_significant_drop():
     gate = {"baseline": job([], id="key"), "id": "key"}
     assert job(range(4), **gate).passed  # p = 1/16
