@@ -57,7 +57,8 @@ def scratch_cluster() -> Iterator[Cluster]:
 def submit_sleeper(cluster: Cluster, shards: int) -> shardscore.JobHandle:
     """A job whose shards take a second each."""
     test = blobs(test=shards * SHARD_ROWS)["test"]
-    return cluster.submit(test=test, model_from="python:sleeper:model", shard_rows=SHARD_ROWS)
+    model = "python:sleeper:model"
+    return cluster.submit(test=test, model_from=model, classes=range(4), shard_rows=SHARD_ROWS)
 
 
 def write_large_files() -> None:
