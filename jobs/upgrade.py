@@ -1,7 +1,4 @@
-"""Reading what store formats 1 and 2 hold. Records are upgraded in memory, and nothing is written.
-
-No other module knows that there were such formats.
-"""
+"""Reading what store formats 1 and 2 hold. It is upgraded in memory, and nothing is written."""
 
 import math
 from collections.abc import Callable
@@ -12,6 +9,7 @@ from typing import Any
 import msgspec
 
 from shardscore.errors import DamagedFileError
+from shardscore.models.own.usage import UNCHECKED
 from shardscore.storage.records import read_record
 from shardscore.storage.schema import Layout
 from shardscore.storage.store import Store
@@ -30,7 +28,7 @@ def plan(fields: Fields) -> Fields:
         layout["resizes"] = request["image_size"] is not None
     if spec.get("tune"):
         lists = spec["scale"], spec["metric"], spec["c"]
-        fields["trials"] = math.prod(len(one) if isinstance(one, list) else 1 for one in lists)
+        fields["trials"] = math.prod(len(set(one)) if isinstance(one, list) else 1 for one in lists)
     return fields | {"setup": setup(fields["setup"], fields.get("shards_to_encode", 0))}
 
 
@@ -39,7 +37,7 @@ def setup(fields: Fields, shards_to_encode: int = 0) -> Fields:
     model = fields["model"]
     kind = fields["spec"]["model"]
     details = model.get("details", {})
-    model["own"] = details.get("own_model")
+    model["own"] = own_record(details["own_model"]) if "own_model" in details else None
     if folder := details.get("training_shards"):
         model["unencoded"] = {"folder": folder, "shards": shards_to_encode}
         for name in ("training", "validation"):
@@ -52,9 +50,16 @@ def setup(fields: Fields, shards_to_encode: int = 0) -> Fields:
         scale = details.get("scores", "none")
         if kind == "own":
             scale = "probabilities" if model["own"]["trial"]["are_probabilities"] else "logits"
-        evidence = "--classes" if fields["spec"]["classes"] else "an earlier release"
+        evidence = "--classes" if fields["spec"]["classes"] else UNCHECKED
         places = details.get("output_of_class", [])
         model["reading"] = {"scale": scale, "output_of_class": places, "evidence": evidence}
+    return fields
+
+
+def own_record(fields: Fields) -> Fields:
+    """A Python model got its columns in the file's order, so all of that job's rows must."""
+    if fields["form"] == "python" and fields.get("trial"):
+        fields["trial"]["setup"]["rows"]["columns"] = []
     return fields
 
 

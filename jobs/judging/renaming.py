@@ -9,11 +9,13 @@ import math
 import numpy as np
 
 from shardscore.array_type import Array
+from shardscore.jobs.job import JOB_ID
 from shardscore.jobs.judging.metrics import MOST_MATRIX_CLASSES
 from shardscore.jobs.labels import classes_option
 from shardscore.jobs.measures.counts import Counts
 from shardscore.jobs.reports.schema import Renaming
 from shardscore.jobs.results import Results
+from shardscore.models.own.usage import UNCHECKED
 from shardscore.storage.columns import label_text
 from shardscore.text import listed
 
@@ -28,7 +30,7 @@ def renaming_doubt(results: Results, counts: Counts, roc_auc: float | None) -> R
     classes = results.classes
     if (
         reading is None
-        or reading.evidence not in (None, "--positive")
+        or reading.evidence not in (None, "--positive", UNCHECKED)
         or len(classes) > MOST_MATRIX_CLASSES
     ):
         return None
@@ -63,7 +65,9 @@ def renaming_doubt(results: Results, counts: Counts, roc_auc: float | None) -> R
             "List them in their true order in a file, one to a line, and pass it to --classes. "
             "The best order is under doubt in the job's report.json."
         )
-    if reading.lone_class is not None and results.job.plan.test_layout.predictions:
+    if reading.evidence == UNCHECKED or JOB_ID.fullmatch(results.job.spec.model_from or ""):
+        remedy = "That order is an earlier job's. Start a job that names the model or file itself."
+    elif reading.lone_class is not None and results.job.plan.test_layout.predictions:
         remedy += " If it is the prediction's own confidence, pass `--model-scores confidence`."
     finding = (
         f"The scores were taken for the classes {listed(unchanged)} in order, which gives "

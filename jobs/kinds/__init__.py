@@ -63,8 +63,7 @@ def combinations(spec: JobSpec, names: Sequence[str]) -> list[Options]:
 def variants(spec: JobSpec) -> list[Options]:
     """The settings behind each column of predictions, the main one first."""
     swept = kind_of(spec).swept
-    distinct = dict.fromkeys(tuple(one.items()) for one in combinations(spec, swept[::-1]))
-    return [dict(reversed(settings)) for settings in distinct]
+    return [dict(reversed(one.items())) for one in combinations(spec, swept[::-1])]
 
 
 def variant_columns(spec: JobSpec) -> list[str]:

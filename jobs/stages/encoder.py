@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from shardscore.errors import DamagedFileError
+from shardscore.jobs import upgrade
 from shardscore.jobs.job import Job
 from shardscore.jobs.own_model import OwnModel, as_strings
 from shardscore.jobs.plan import OwnRecord
@@ -43,7 +44,7 @@ def try_once(own: OwnModel) -> OwnRecord:
     path = f"{_folder(job, untried, own.loaded().version)}/{TRIAL_RECORD}"
     job.pin(path)
     with suppress(DamagedFileError):
-        earlier = read_record(job.store, path, OwnRecord)
+        earlier = read_record(job.store, path, OwnRecord, upgrade.own_record)
         if earlier and earlier.keys_by_type == untried.keys_by_type:
             job.pin(earlier.sample)
             own.record = msgspec.structs.replace(

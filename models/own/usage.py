@@ -32,6 +32,10 @@ Scale = Literal["probabilities", "logits", "ranks", "confidence", "none"]
 predicted class."""
 
 
+UNCHECKED = "an earlier release"
+"""The evidence of a reading that was stored without any."""
+
+
 class Reading(msgspec.Struct, frozen=True, kw_only=True):
     """How the numbers that a model or a file gives for a row stand for the job's classes."""
 

@@ -124,6 +124,11 @@ def test_tuning_chooses_grid_searchs_winner_without_the_test_set():
     assert shardscore.run(test=test, model_from=result).predictions.equals(result.predictions)
 
 
+def test_a_value_that_is_listed_twice_is_tried_once():
+    trials = shardscore.run(**DATA, tune=True, k=[3, 3, 1]).report["tuning"]["trials"]
+    assert [trial["k"] for trial in trials] == [3, 1]
+
+
 def test_softmax_is_tuned_among_its_penalties():
     report = shardscore.run(**DATA, model="softmax", tune=True, c=[1e-6, 10], folds=3).report
     assert (report["tuning"]["chosen"]["c"], report["training"]["c"]) == (10, 10)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import shardscore
+from shardscore.jobs import upgrade
 
 NAMES = ["knn", "softmax", "tuned", "folds", "own", "encoded", "python", "given"]
 NEW_ROWS = {"x": [-3.5, 3.5], "y": [3.5, -3.5], "label": ["no", "yes"]}
@@ -44,6 +45,31 @@ def test_a_finished_job_opens_and_its_model_scores(name):
         assert (again.accuracy, again.passed) == (1, True)
     if name in ("encoded", "python"):
         assert len(shardscore.export_features(name, "features", store="finished")) == 2
+
+
+def test_a_borrowed_encoder_gets_its_columns_in_the_order_that_it_got_them_then():
+    Path("doubler.py").write_text(
+        "version = 1\n"
+        "def load():\n"
+        "    double = lambda x: 2 * x\n"
+        "    double.feature_names_in_ = ['y', 'x']\n"
+        "    return double\n"
+    )
+    options = {"store": "finished", "allow_python": ["doubler"]}
+    assert shardscore.run(test=NEW_ROWS, model_from="python", **options).accuracy == 1
+
+
+def test_a_borrowed_classifier_is_put_to_the_renaming_test(monkeypatch):
+    upgraded = upgrade.setup
+
+    def as_if_without_classes(fields, *rest):
+        return upgraded(fields | {"spec": fields["spec"] | {"classes": []}}, *rest)
+
+    monkeypatch.setattr(upgrade, "setup", as_if_without_classes)
+    swapped = {name: values * 30 for name, values in NEW_ROWS.items()}
+    swapped["label"].reverse()
+    with pytest.raises(shardscore.InputError, match="names the model"):
+        shardscore.run(test=swapped, model_from="own", store="finished")
 
 
 def test_unfinished_jobs_resume_here():
