@@ -391,9 +391,9 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return "cosine" in self.metrics and "none" in self.scalings
 
     def listed(self, name: str) -> tuple[Any, ...]:
-        """The values of an option that may hold one or several, each once."""
+        """The values of an option that may hold one or several."""
         value = getattr(self, name)
-        return tuple(dict.fromkeys(value)) if isinstance(value, tuple) else (value,)
+        return value if isinstance(value, tuple) else (value,)
 
     @property
     def tags(self) -> dict[str, str]:

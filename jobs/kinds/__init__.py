@@ -56,8 +56,9 @@ def main_output(spec: JobSpec) -> str:
 
 
 def combinations(spec: JobSpec, names: Sequence[str]) -> list[Options]:
-    """Of the values that these options list. The last varies fastest."""
-    return [dict(zip(names, one, strict=True)) for one in product(*map(spec.listed, names))]
+    """Of the values that these options list, each once. The last varies fastest."""
+    distinct = (dict.fromkeys(spec.listed(name)) for name in names)
+    return [dict(zip(names, one, strict=True)) for one in product(*distinct)]
 
 
 def variants(spec: JobSpec) -> list[Options]:

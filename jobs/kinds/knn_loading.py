@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from shardscore.jobs.context import StepContext
+from shardscore.jobs.kinds import variants
 from shardscore.jobs.spec import JobSpec
 from shardscore.jobs.training_set import TrainingSet, load_folds, load_rows
 from shardscore.models.compute.resources import Resources
@@ -87,8 +88,8 @@ class Searches:
 
     def classifier(self, training: TrainingSet) -> KnnClassifier:
         spec = training.spec
-        pairs = dict.fromkeys((k, weights) for weights in spec.weights for k in spec.k)
-        rules = VotingRules(list(pairs), spec.temperature, spec.ties)
+        pairs = [(variant["k"], variant["weights"]) for variant in variants(spec)]
+        rules = VotingRules(pairs, spec.temperature, spec.ties)
         counted = (
             self._labels if training.fold is None else self._labels[self._folds != training.fold]
         )

@@ -127,6 +127,8 @@ def test_tuning_chooses_grid_searchs_winner_without_the_test_set():
 def test_a_value_that_is_listed_twice_is_tried_once():
     trials = shardscore.run(**DATA, tune=True, k=[3, 3, 1]).report["tuning"]["trials"]
     assert [trial["k"] for trial in trials] == [3, 1]
+    with pytest.raises(shardscore.InputError, match="from 1 to 256 values"):
+        shardscore.run(**DATA, k=[3] * 257)
 
 
 def test_softmax_is_tuned_among_its_penalties():
